@@ -39,11 +39,17 @@ def with_dtypes(result: Any, wanted: list[torch.dtype] | None) -> Any:
 
 
 def same_bits(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
-    """Whether the tensors are equal one by one, with NaN equal to NaN."""
-    return actual.keys() == expected.keys() and all(
-        (a.dtype, a.shape) == (b.dtype, b.shape) and bool(((a == b) | (a.isnan() & b.isnan())).all())
-        for a, b in zip(actual.values(), map(expected.__getitem__, actual), strict=True)
-    )
+    """Whether the tensors are equal one by one. Any NaN equals any other, and 0.0 is not -0.0."""
+    return actual.keys() == expected.keys() and all(_identical(actual[name], expected[name]) for name in actual)
+
+
+def _identical(actual: Tensor, expected: Tensor) -> bool:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return False
+    if actual.is_complex():
+        return _identical(actual.real, expected.real) and _identical(actual.imag, expected.imag)
+    equal = (actual == expected) & (actual.signbit() == expected.signbit())
+    return bool((equal | (actual.isnan() & expected.isnan())).all())
 
 
 def _mapped(result: Any, convert: Callable[[Tensor], Tensor]) -> Any:

@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import dataclasses
 import subprocess
 import sys
 import textwrap
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import amp_fx
 
@@ -84,8 +86,24 @@ def dtypes_on(device, dtype, function, *args, **kwargs):
             return dtypes(function(*args, **kwargs))
 
 
+def leaves(value, path=(), around=()):
+    """Each plain value in containers and objects, with the keys and field names that lead to it."""
+    if isinstance(value, Mapping):
+        parts = [((key,), item) for key, item in value.items()]
+    elif isinstance(value, tuple | list):
+        parts = [((), item) for item in value]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [((field.name,), getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif hasattr(value, "__dict__") and not isinstance(value, torch.Tensor) and not callable(value):
+        parts = [((name,), item) for name, item in vars(value).items()]
+    else:
+        return [(path, value)]
+    inner = [(key, item) for key, item in parts if id(item) not in around]
+    return [leaf for key, item in inner for leaf in leaves(item, path + key, (*around, id(value)))]
+
+
 def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def dtypes(tree):
@@ -93,8 +111,23 @@ def dtypes(tree):
 
 
 def assert_same(actual, expected):
-    assert dtypes(actual) == dtypes(expected)
-    torch.testing.assert_close(tensors(actual), tensors(expected), rtol=0, atol=0, equal_nan=True)
+    """The same keys, plain values and bits. Any NaN equals any other, and 0.0 is not -0.0."""
+    actual, expected = leaves(actual), leaves(expected)
+    assert any(isinstance(leaf, torch.Tensor) for _, leaf in expected), "there is no tensor to compare"
+    assert [path for path, _ in actual] == [path for path, _ in expected]
+    for place, ((path, ours), (_, theirs)) in enumerate(zip(actual, expected, strict=True)):
+        if isinstance(theirs, torch.Tensor):
+            assert isinstance(ours, torch.Tensor), (place, path)
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, msg=f"{place} {path}: {{}}".format)
+            assert torch.equal(negative_zeros(ours), negative_zeros(theirs)), f"{place} {path}: the sign of a zero"
+        else:
+            assert (type(ours), repr(ours)) == (type(theirs), repr(theirs)), (place, path)
+
+
+def negative_zeros(tensor):
+    values = tensor.detach().to_dense().resolve_conj()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return (values == 0) & values.double().signbit()
 
 
 def relative_error(actual, expected):
@@ -122,14 +155,16 @@ def observed(model, call, args, kwargs=None, steps=2):
     for step in range(steps):
         torch.manual_seed(step)
         given = copy.deepcopy((args, kwargs or {}))
-        outputs = tensors(call(*given[0], **given[1]))
+        result = call(*given[0], **given[1])
+        outputs = tensors(result)
+        seen += [leaf for leaf in leaves(result) if isinstance(leaf[1], bool | int | float | str | None)]
         live = [out for out in outputs if out.requires_grad]
         seen += [torch.tensor([out.requires_grad for out in outputs]), *(out.detach().clone() for out in outputs)]
         if live:
             torch.autograd.backward(live, [torch.randn(out.shape).to(out) for out in live])
         for value in [*model.parameters(), *model.buffers(), *tensors(given)]:
             has_grad = value.is_leaf and value.grad is not None
-            seen += [value.detach().clone(), value.grad.clone() if has_grad else torch.zeros(0)]
+            seen += [value.detach().clone(), value.grad.clone() if has_grad else None]
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(0.9)

@@ -1,11 +1,30 @@
+"""The sweep of architectures, held against the table in docs/models.md and the counts in the README."""
+
+import re
+from pathlib import Path
+
 import pytest
+import torch
 from architectures import ARCHITECTURES, judge
 
+ROOT = Path(__file__).parents[1]
 QUICK = {"ALBERT", "Mixtral", "Mamba", "wav2vec 2.0", "YOLOS", "ConvNeXt (timm)"}
+TABLE = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+EXPLICIT = {name: cell == "yes" for name, cell in re.findall(r"^\| (.+?) \| .+? \| yes \| (.+?) \|$", TABLE, re.M)}
 
 
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES]
 )
 def test_architecture_trains_like_eager(name):
-    assert judge(name).casts > 0
+    report = judge(name)
+    assert report.casts > 0
+    if f"torch {torch.__version__.partition('+')[0]}" in TABLE:  # other versions of Dynamo break elsewhere
+        assert all(row.rule != "opaque" for row in report) == EXPLICIT[name]
+
+
+def test_the_readme_counts_the_table():
+    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    assert list(EXPLICIT) == list(ARCHITECTURES)
+    assert f"[{len(EXPLICIT)} architectures]" in readme
+    assert f"In {sum(EXPLICIT.values())}, every cast is explicit" in readme

@@ -21,7 +21,8 @@ def gradients(model, call, rank):
         call(torch.randn(4, 8)).float().square().sum().backward()
         seen += [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad.clone() for p in model.parameters()]
         optimizer.step()
-    assert autocast_hits(lambda: call(torch.randn(4, 8)).sum().backward()) == 0 or not hasattr(call, "parameters")
+    is_explicit = autocast_hits(lambda: call(torch.randn(4, 8)).sum().backward()) == 0
+    assert is_explicit == isinstance(call, nn.Module)  # the oracle is a function
     return seen
 
 

@@ -28,6 +28,7 @@ from torch import nn
 import amp_fx
 
 CAN_SCRIPT = hasattr(torch.jit, "script")
+REFUSALS = (AssertionError, RuntimeError, getattr(torch.jit, "Error", RuntimeError))
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -81,7 +82,7 @@ def test_files_are_bit_equal_at_other_batch_sizes(form, frozen, tmp_path):
     loaded = load(path, form)
     for count in (1, 3, 3, 3):
         assert_same(loaded(x := images(count)), eager(model)(x))
-    with pytest.raises(Exception, match="size|shape"):
+    with pytest.raises(REFUSALS, match="size|shape"):
         loaded(torch.randn(2, 3, 9, 9))
     assert [each.name for each in tmp_path.iterdir()] == [path.name]
 
@@ -155,7 +156,8 @@ def test_real_models_in_a_fresh_process(build, tmp_path, record_property):
         torch.set_num_threads(1)
         inputs, expected = torch.load("expected.pt")
         result = torch.utils._pytree.tree_leaves(torch.export.load("m.pt2").module()(**inputs))
-        print(all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(result, expected, strict=True)))
+        ours, theirs = ([(each.dtype, repr(each.tolist())) for each in side] for side in (result, expected))
+        print(ours == theirs)
     """
     assert run_python(script, cwd=tmp_path).strip() == "True"
     error = max(map(relative_error, run_onnx(paths[1], other.values()), wide))
@@ -232,7 +234,7 @@ def test_limits_on_sizes_are_checked_or_named(tmp_path):
     for form in ("python", "torchscript") if CAN_SCRIPT else ("python",):
         loaded = load(amp_fx.export(mixed, tmp_path / f"limited_{form}", format=form), form)
         assert_same(loaded(x[:2]), mixed(x[:2]))
-        with pytest.raises(Exception, match="size at most 4 in dimension 0"):
+        with pytest.raises(REFUSALS, match="size at most 4 in dimension 0"):
             loaded(torch.randn(6, 8))
     with pytest.warns(UserWarning, match="size at most 4 in dimension 0"):
         amp_fx.export(mixed, tmp_path / "model.onnx")

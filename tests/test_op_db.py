@@ -45,14 +45,14 @@ def attempt(function, arguments):
 
 
 def same(actual, expected):
-    return (
-        actual is not FAILED
-        and dtypes(actual) == dtypes(expected)
-        and all(
-            a.shape == b.shape and ((a.to_dense() == b.to_dense()) | a.to_dense().isnan()).all()
-            for a, b in zip(actual, expected, strict=True)
-        )
-    )
+    """A failure equals nothing, not even another failure."""
+    if actual is FAILED or expected is FAILED:
+        return False
+    try:
+        assert_same(actual, expected)
+    except AssertionError:
+        return False
+    return True
 
 
 def with_dtype_read(function):
@@ -88,14 +88,12 @@ def test_values_on_the_cpu(chunk, most):
         function = plain(info)
         for arguments in (each for sample in samples(info, most) for each in (sample, narrowed(sample, BF16))):
             expected = attempt(eager(function), arguments)
-            if expected is FAILED or same(attempt(function, arguments), expected):
+            if expected is FAILED or not expected or same(attempt(function, arguments), expected):
                 continue
             if not same(attempt(eager(function), arguments), expected):  # it is not repeatable
                 continue
             read = with_dtype_read(function)
-            try:
-                assert_same(attempt(amp_fx.transform(read, "cpu"), arguments), attempt(eager(read), arguments))
-            except (AssertionError, TypeError):
+            if not same(attempt(amp_fx.transform(read, "cpu"), arguments), attempt(eager(read), arguments)):
                 wrong.add(info.full_name)
             checked += 1
     print(f"{checked} samples")
@@ -122,11 +120,9 @@ def test_dtypes_of_the_cuda_table(chunk, most):
                 )
                 on_cuda = attempt(amp_fx.transform(function, "cuda", FP16), fakes)
             on_cpu = attempt(amp_fx.transform(function, "cpu", FP16, policy="cuda"), (args, kwargs))
-            if (
-                on_cuda is FAILED
-                or dtypes(on_cuda) != expected
-                or (on_cpu is not FAILED and dtypes(on_cpu) != expected)
-            ):
+            runs_on_cpu = on_cpu is not FAILED or attempt(function, narrowed((args, kwargs), FP16)) is not FAILED
+            results = [on_cuda, on_cpu] if runs_on_cpu else [on_cuda]
+            if any(result is FAILED or dtypes(result) != expected for result in results):
                 wrong.add(info.full_name)
             checked += 1
     print(f"{checked} samples")

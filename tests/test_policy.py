@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import BF16, FP16, FP32, dtypes, transform
+from oracle import BF16, FP16, FP32, assert_same, dtypes, transform
 from torch import nn
 
 from amp_fx import AmpFxError, Policy
@@ -164,9 +164,10 @@ def test_the_torchscript_table_applies_as_written():
 def test_the_xla_table_still_updates_running_statistics(dtype, stored):
     model, x = nn.Sequential(nn.BatchNorm1d(4).to(stored), nn.ReLU()), torch.randn(8, 4).to(dtype)
     assert transform(model, x, dtype=dtype, policy="xla")(x).dtype == dtype
-    assert torch.equal(model[0].running_mean, (x.float().mean(0) * 0.1).to(stored)) or torch.allclose(
-        model[0].running_mean.float(), x.float().mean(0) * 0.1, rtol=1e-2
-    )
+    reference = nn.BatchNorm1d(4)
+    reference(x.float())
+    for name in ("running_mean", "running_var"):
+        assert_same(getattr(model[0], name), getattr(reference, name).to(stored))
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,38 @@ def test_files_of_format_1_still_load():
     assert_same(stored["edited"](x), eager(nn.Sequential(stored["model"][0], nn.Tanh(), stored["model"][2]))(x))
 
 
+@pytest.mark.parametrize("kind", ["", "frozen", "edited", "edited frozen", "frozen before its first call"])
+def test_a_layer_pickled_in_format_1_gives_eagers_bits(kind):
+    mixed, (x,) = stored_kinds()[kind or "plain"]
+    reference = nn.TransformerEncoderLayer(8, 2, 16, activation=torch.tanh if "edited" in kind else "gelu")
+    reference.self_attn.batch_first = True
+    reference.eval().load_state_dict(mixed.state_dict())
+    with torch.set_grad_enabled("frozen" not in kind):
+        assert_same(mixed(x), eager(reference)(x))
+
+
+def test_other_kinds_pickled_in_format_1():
+    stored = stored_kinds()
+    policy = amp_fx.Policy.load("cuda").override("fp32", modules="0").override("fp32", ops="gelu")
+    with_tanh = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    for kind, reference in {
+        "function": transform(F.linear, examples=False),
+        "method": transform(mlp(), examples=False),
+        "policy": transform(mlp(), examples=False, policy=policy),
+        "edited with a policy": transform(with_tanh, examples=False, policy=policy.override("fp32", ops="tanh")),
+        "edited symbolic": transform(
+            nn.Sequential(with_tanh, nn.Softmax(-1), nn.InstanceNorm1d(3)), examples=False, policy="cuda"
+        ),
+    }.items():
+        mixed, args = stored[kind]
+        reference.load_state_dict(mixed.state_dict())
+        assert_same(mixed(*args), reference(*args))
+
+
+def stored_kinds():
+    return torch.load(Path(__file__).parent / "stored" / "kinds-1.pt", weights_only=False)
+
+
 def attention(m, x):
     h = m.norm(x)
     return m.q(h), m.k(h), m.v(h), h.sin()
