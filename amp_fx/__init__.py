@@ -1,12 +1,12 @@
 """Mixed precision as explicit, bit-exact torch.fx graphs. The names in `__all__` are the public API."""
 
 from amp_fx.autocast import autocast
-from amp_fx.errors import AmpFxError
 from amp_fx.export import export
 from amp_fx.freeze import freeze
 from amp_fx.numerics import Comparison, TuneError, compare, tune
 from amp_fx.policy import Policy
 from amp_fx.report import Report, explain
+from amp_fx.support.errors import AmpFxError
 from amp_fx.transform import transform
 
 __version__ = "0.1.0"

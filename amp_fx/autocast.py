@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from amp_fx import devices
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.runtime import context
+from amp_fx.support import devices
 
 
 @functools.partial(dispatcher.untraced, callees=False)

@@ -14,9 +14,9 @@ import torch
 import amp_fx
 from amp_fx import demo
 from amp_fx.compat import exports
-from amp_fx.errors import AmpFxError, ArgumentError, first_line, suggestion
 from amp_fx.export import api, torch_files
 from amp_fx.policy.files import built_in_names
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
 
 _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),

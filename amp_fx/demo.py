@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from amp_fx import results
-from amp_fx.devices import dtype_name
 from amp_fx.freeze import freeze
+from amp_fx.support import results
+from amp_fx.support.devices import dtype_name
 from amp_fx.transform import transform
 
 

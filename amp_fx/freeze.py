@@ -4,11 +4,11 @@ import contextlib
 
 from torch import fx
 
-from amp_fx import copies
 from amp_fx.capture.captured import Captured
-from amp_fx.errors import ArgumentError, NoGraphError
-from amp_fx.module import MixedModule, twin, viewer_of, with_program
-from amp_fx.snapshot import Snapshot
+from amp_fx.module.mixed import MixedModule, twin, viewer_of, with_program
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import copies
+from amp_fx.support.errors import ArgumentError, NoGraphError
 
 
 def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
@@ -33,7 +33,7 @@ def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
         raise ArgumentError("mixed cannot be frozen, because its graph was edited. Freeze it first, and edit the copy.")
     if program.snapshot is not None:
         return twin(mixed, copies.copy_model(program.model))
-    snapshot = Snapshot.sharing(program.model)
+    snapshot = FrozenWeights.sharing(program.model)
     frozen = with_program(mixed, program.variant(model=snapshot.model, snapshot=snapshot))
     snapshot.settle(narrow=_learn_needs(frozen), copy=True)
     viewer_of(frozen).forget()

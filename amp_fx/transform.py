@@ -1,25 +1,21 @@
 """`transform`: checks the arguments, and captures the example."""
 
 import dataclasses
-import inspect
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from amp_fx import devices, source
-from amp_fx.batches import Batch
 from amp_fx.capture.captured import Captured
-from amp_fx.compat import exports
-from amp_fx.errors import AmpFxError, ArgumentError, first_line
-from amp_fx.module import MixedModule, viewer_of, with_program
-from amp_fx.policy import Policy
-from amp_fx.policy.rulebook import Rulebook, default_policy
-from amp_fx.program import Program
-from amp_fx.settings import Settings
-from amp_fx.stages import regions
+from amp_fx.module.mixed import MixedModule, viewer_of, with_program
+from amp_fx.module.models import Function, as_module
+from amp_fx.module.program import Program
+from amp_fx.policy.settings import Settings, settings_for, tensors_of
+from amp_fx.support import source
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
+
+__all__ = ["Function", "transform"]  # pickles of format 1 name the class here
 
 
 def transform(
@@ -76,54 +72,6 @@ def transform(
     return mixed
 
 
-class Function(nn.Module):
-    """A plain function as a model. Pickles name this class, so it stays here."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function  # type: ignore[method-assign]
-        self.training = False
-
-
-def as_module(model: Any) -> tuple[nn.Module, str | None]:
-    """The module behind what the user passed, and the name of the method if it was one."""
-    if isinstance(model, torch.export.ExportedProgram):
-        return exports.module_of(model), None
-    if isinstance(model, fx.GraphModule) and not isinstance(model, MixedModule):
-        regions.resolve(model.graph.nodes, regions.Site.current())  # raises for unbalanced markers
-    if isinstance(model, nn.Module):
-        return model, None
-    if inspect.ismethod(model) and isinstance(model.__self__, nn.Module) and hasattr(model.__self__, model.__name__):
-        return model.__self__, model.__name__
-    if isinstance(model, type) or not callable(model):
-        got = f"the class {model.__name__}, not an instance" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise ArgumentError(f"model must be an nn.Module, a function or an ExportedProgram; got {got}.")
-    return Function(model), None
-
-
-def settings_for(
-    model: nn.Module, example: Batch | None, device: Any, dtype: Any, policy: Any, enabled: bool | None = True
-) -> Settings:
-    """Check the arguments, and fill in those that were left out."""
-    if device is None:
-        device = devices.infer_device(_tensors(model, example))
-    device = devices.device_type(device)
-    dtype = devices.checked_dtype(device, dtype, enabled is not False)
-    if policy is None:
-        policy = default_policy(device, quiet=enabled is False)
-    rulebook = Rulebook(device, Policy.load(policy))
-    if not rulebook.is_native and any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
-        raise ArgumentError(
-            "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
-            "Pass the unscripted model, or leave policy out."
-        )
-    return Settings(rulebook, dtype, enabled)
-
-
-def _tensors(model: nn.Module, example: Batch | None) -> list[torch.Tensor]:
-    return list(itertools.chain(model.parameters(), model.buffers(), example.tensors() if example else ()))
-
-
 def _again(program: Program, asked: Settings, example: Batch | None) -> Program:
     """A transformed module ignores the autocast around it, so transforming it adds no casts."""
     example = example.copy() if example else program.example
@@ -137,13 +85,13 @@ def _again(program: Program, asked: Settings, example: Batch | None) -> Program:
 
 
 def _capture(program: Program, example: Batch) -> None:
-    settings, held = program.settings, _tensors(program.model, example)
+    settings, held = program.settings, tensors_of(program.model, example)
     if any(map(nn.parameter.is_lazy, held)):  # tracing would initialise them
         return
     found = program.preview(example)
     if found is not None and not isinstance(found, Captured) and not found.is_graph_break:
         try:
-            program.rehearse(example)
+            program.run_on_copy(example)
         except AmpFxError:
             raise
         except Exception as error:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import assert_same
 
-from amp_fx import results
+from amp_fx.support import results
 
 ONE, NAN = torch.ones(2), torch.tensor([float("nan"), 1.0])
 

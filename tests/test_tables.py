@@ -12,8 +12,8 @@ from amp_fx.compat import dispatcher
 from amp_fx.compat.state import State
 from amp_fx.policy import Rule, operators, rules
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.policy.rules import Invocation
 from amp_fx.runtime import context, eager
+from amp_fx.support.invocation import Invocation
 
 DEVICES = ["cpu", "cuda", "xpu", "mps", "mtia", "maia"]
 

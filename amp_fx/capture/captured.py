@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx import source
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.state import State
-from amp_fx.errors import AmpFxError
+from amp_fx.passes import fold, plan, rewrite, streamline
+from amp_fx.passes.decisions import Recurse, RunOpaque
+from amp_fx.passes.regions import Site
+from amp_fx.passes.rewrite import Rewritten
+from amp_fx.passes.sharing import Form
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime.context import WeightCasts
-from amp_fx.snapshot import Snapshot
-from amp_fx.stages import fold, plan, rewrite, streamline
-from amp_fx.stages.decisions import Recurse, RunOpaque
-from amp_fx.stages.regions import Site
-from amp_fx.stages.rewrite import Rewritten
-from amp_fx.stages.sharing import Form
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Captured:
             self._final.install(over=self.site.state)
         return outputs
 
-    def note_needs(self, inputs: tuple[Any, ...], snapshot: Snapshot) -> None:
+    def note_needs(self, inputs: tuple[Any, ...], snapshot: FrozenWeights) -> None:
         """Tell `snapshot` how its weights are read here."""
         for place, needs in self.split.needs.items():
             snapshot.note(inputs[place], needs)
@@ -138,7 +138,7 @@ class Captured:
         found = folds.get(key)
         if found is not None and tensors.versions(found.watched) == found.versions:
             return found.constants
-        if isinstance(casts, Snapshot):
+        if isinstance(casts, FrozenWeights):
             self.note_needs(inputs, casts)
             constants = self.split.evaluate(inputs, casts.get, casts.readable)
             watched = self.split.copied(inputs, constants, casts.readable)
@@ -151,7 +151,7 @@ class Captured:
         folds[key] = _Folded(weights, watched, tensors.versions(watched), constants)
         return constants
 
-    def choose_weights(self, examples: list[Any], snapshot: Snapshot | None) -> None:
+    def choose_weights(self, examples: list[Any], snapshot: FrozenWeights | None) -> None:
         """Unfrozen, only parameters count. Frozen, so does any tensor that does not come from the arguments."""
         for place, example in enumerate(examples):
             value = graphs.value_of(self.inputs[place])

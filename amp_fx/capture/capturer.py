@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from amp_fx import source
-from amp_fx.batches import Batch
 from amp_fx.capture import idle_overrides, layout, progress
 from amp_fx.capture.captured import Break, Captured
 from amp_fx.compat import dispatcher, dynamo, graphs, guards
 from amp_fx.compat.dynamo import Frame, TraceFailure
-from amp_fx.errors import AmpFxError
+from amp_fx.passes.sharing import Form
+from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, flat_graphs
-from amp_fx.settings import Settings
-from amp_fx.snapshot import Snapshot
-from amp_fx.stages.sharing import Form
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import source
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, TracingMismatch
 
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
 
@@ -213,7 +213,7 @@ class Capturer:
         idle_overrides.warn_of_modules(captured, examples, attempt.model, call.module_rules)
         if form is Form.ALONE and not self.graphs and captured.site.state.enabled:
             idle_overrides.warn_of_operators(call.rulebook)
-        snapshot = call.casts if isinstance(call.casts, Snapshot) else None
+        snapshot = call.casts if isinstance(call.casts, FrozenWeights) else None
         captured.is_whole = whole
         captured.argument_places = {
             place
@@ -250,7 +250,10 @@ def _on_frame(frame: Frame) -> Any:
 
 def _backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     attempt: _Attempt = context.current().driver  # type: ignore[union-attr]
-    return attempt.capturer._lower(module, examples, attempt)
+    try:
+        return attempt.capturer._lower(module, examples, attempt)
+    except TracingMismatch as error:
+        raise TraceFailure(str(error).splitlines()[0], [], is_graph_break=True) from error
 
 
 def _run(captured: Captured, inputs: tuple[Any, ...]) -> Any:
@@ -260,7 +263,7 @@ def _run(captured: Captured, inputs: tuple[Any, ...]) -> Any:
         captured.layout = layout.of_inputs(captured, inputs, attempt.model)
     if attempt.previewing:
         return _pretend(captured, inputs, attempt, call.casts)
-    is_frozen = isinstance(call.casts, Snapshot)
+    is_frozen = isinstance(call.casts, FrozenWeights)
     folds = attempt.folds if is_frozen or (captured.can_fold and not captured.needs_grad) else None
     outputs = captured.run(inputs, call.casts, folds)
     if captured.is_whole and not captured.layout.is_complete:
@@ -271,7 +274,7 @@ def _run(captured: Captured, inputs: tuple[Any, ...]) -> Any:
 def _pretend(captured: Captured, inputs: tuple[Any, ...], attempt: _Attempt, casts: Any) -> Any:
     """Give Dynamo fake results, if it can build the model's result from them and leave no trace."""
     attempt.ran = captured
-    if isinstance(casts, Snapshot):
+    if isinstance(casts, FrozenWeights):
         captured.note_needs(inputs, casts)
     if captured.layout.is_complete or captured.side_effects is None:
         raise _Stop
@@ -288,7 +291,9 @@ def _finish(attempt: _Attempt, batch: Batch, result: Any) -> None:
         attempt.ran.layout = layout.completed(attempt.ran, inputs, outputs, batch, result, lasting)
 
 
-def _hand_over(captured: Captured, examples: list[Any], snapshot: Snapshot | None, backend: dynamo.Backend) -> None:
+def _hand_over(
+    captured: Captured, examples: list[Any], snapshot: FrozenWeights | None, backend: dynamo.Backend
+) -> None:
     """Let the user's `torch.compile` backend compile the rewritten graph."""
     with dispatcher.without_casting():
         captured.can_fold = False

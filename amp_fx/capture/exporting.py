@@ -10,17 +10,17 @@ from torch import Tensor, fx
 
 from amp_fx.capture.captured import Lowered
 from amp_fx.compat import exports, graphs, modules, tensors
-from amp_fx.errors import AmpFxError
+from amp_fx.passes import fold, one_dtype, plan, rewrite
+from amp_fx.passes.regions import Site
+from amp_fx.passes.sharing import Form
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime.overlay import Overlay
-from amp_fx.snapshot import Snapshot
-from amp_fx.stages import fold, plan, rewrite, uniform
-from amp_fx.stages.regions import Site
-from amp_fx.stages.sharing import Form
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support.errors import AmpFxError
 
 
 def trace(
-    tracer: Any, run: Callable[[], Any], rulebook: Rulebook, snapshot: Snapshot | None, uniform_dtypes: bool
+    tracer: Any, run: Callable[[], Any], rulebook: Rulebook, snapshot: FrozenWeights | None, uniform_dtypes: bool
 ) -> tuple[Any, Lowered]:
     """Call `run`, which `tracer` records, and make the casts among the new nodes explicit."""
     site, start = Site.current(), len(tracer.graph.nodes)
@@ -46,13 +46,13 @@ def trace(
         _read_narrow(node, narrow, casts)
     if uniform_dtypes:
         with tensors.no_modes():
-            uniform.make_uniform(new_nodes())
+            one_dtype.unify_dtypes(new_nodes())
     exports.follow_replacements(tracer)
     return result, lowered
 
 
 @contextlib.contextmanager
-def _widened(tracer: Any, snapshot: Snapshot | None) -> Iterator[dict[fx.Node, str]]:
+def _widened(tracer: Any, snapshot: FrozenWeights | None) -> Iterator[dict[fx.Node, str]]:
     """Show the model its frozen weights in their original dtype, through casts that are removed again."""
     nodes: dict[fx.Node, str] = {}
     wide: dict[int, Tensor] = {}

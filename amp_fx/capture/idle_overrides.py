@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from amp_fx import source
 from amp_fx.capture.captured import Captured
 from amp_fx.policy import Rule
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime import module_regions
 from amp_fx.runtime.context import ModuleRule
+from amp_fx.support import source
 
 
 def warn_of_operators(rulebook: Rulebook) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx import results
-from amp_fx.batches import Batch
 from amp_fx.capture.captured import Captured
 from amp_fx.compat import modules, tensors
+from amp_fx.support import results
+from amp_fx.support.batches import Batch
 
 _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 

@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from amp_fx.capture.captured import Captured
 from amp_fx.capture.layout import Argument, Layout, Output
 from amp_fx.compat import graphs, tensors
-from amp_fx.stages.fold import cast_dtype
-from amp_fx.stages.sharing import cast_name
+from amp_fx.passes.fold import cast_dtype
+from amp_fx.passes.sharing import cast_name
 
 HOLDER = "amp_fx_constants"  # the attribute for all that a graph reads and the model does not have
 

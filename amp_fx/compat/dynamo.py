@@ -25,7 +25,6 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 from amp_fx.compat import guards, tensors
 from amp_fx.compat.state import State
-from amp_fx.errors import TracingMismatch
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -81,8 +80,8 @@ class Frame:
             ):
                 return self._convert()
         except exc.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, TracingMismatch):
-                raise _failure(error.inner_exception) from error
+            if isinstance(error.inner_exception, TraceFailure):
+                raise error.inner_exception from error
             raise error.inner_exception from None
         except Exception as error:
             raise _failure(error) from error

@@ -10,7 +10,6 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher
-from amp_fx.errors import AmpFxError
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to this attribute where it is set
@@ -89,6 +88,3 @@ class Delegate(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._owner()._load_from_state_dict(*args, **kwargs)
-
-    def _replicate_for_data_parallel(self) -> Any:
-        raise AmpFxError("nn.DataParallel cannot replicate a transformed module. Use DistributedDataParallel.")

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import atomic
-from amp_fx.batches import Batch
-from amp_fx.errors import AmpFxError, ArgumentError, first_line, suggestion
 from amp_fx.export import onnx_file, python_folder, torch_files, tracing
-from amp_fx.module import viewer_of
+from amp_fx.module.mixed import viewer_of
+from amp_fx.support import atomic
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Format:
     suffixes: tuple[str, ...] = ()
     is_folder: bool = False
     keeps_grad: bool = False
-    needs_uniform_dtypes: bool = False
+    needs_one_dtype: bool = False
     check_available: Callable[[], None] = lambda: None
     check_replaceable: Callable[[Path], None] = lambda path: None
 
 
 FORMATS = {
     "pt2": Format(torch_files.write_pt2, (".pt2",), keeps_grad=True),
-    "onnx": Format(onnx_file.write, (".onnx",), needs_uniform_dtypes=True, check_available=onnx_file.check_available),
+    "onnx": Format(onnx_file.write, (".onnx",), needs_one_dtype=True, check_available=onnx_file.check_available),
     "torchscript": Format(torch_files.write_torchscript, check_available=torch_files.check_torchscript),
     "python": Format(python_folder.write, is_folder=True, check_replaceable=python_folder.check_replaceable),
 }
@@ -71,7 +71,7 @@ def export(
     example.check_fits(viewer.program.forward, "example_inputs")
     with atomic.staged(destination, folder=chosen.is_folder) as scratch:
         with torch.inference_mode(False), torch.set_grad_enabled(chosen.keeps_grad and viewer.program.snapshot is None):
-            program = tracing.trace(mixed, example, dynamic_shapes, chosen.needs_uniform_dtypes)
+            program = tracing.trace(mixed, example, dynamic_shapes, chosen.needs_one_dtype)
         try:
             chosen.write(program, scratch)
         except (AmpFxError, OSError):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from amp_fx import source
 from amp_fx.compat import exports, graphs, tensors
-from amp_fx.errors import AmpFxError
 from amp_fx.export.plain import size_conditions
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
 
 _BFLOAT16_OPSET = 22  # the first in which convolution and pooling take bfloat16
 

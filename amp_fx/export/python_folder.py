@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import graphs
-from amp_fx.errors import ArgumentError
 from amp_fx.export.plain import plain
+from amp_fx.support.errors import ArgumentError
 
 _INIT = '''"""A mixed-precision model. `load()` gives a `torch.nn.Module`."""
 

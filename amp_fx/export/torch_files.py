@@ -9,8 +9,8 @@ from torch import fx
 
 from amp_fx.compat import exports, graphs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.errors import AmpFxError, ArgumentError, first_line
 from amp_fx.export.plain import plain
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 
 
 def write_pt2(program: torch.export.ExportedProgram, path: Path) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx import copies, results, source
-from amp_fx.batches import Batch
 from amp_fx.compat import exports, graphs, modules, tensors
-from amp_fx.errors import AmpFxError, first_line
-from amp_fx.module import twin, viewer_of
-from amp_fx.program import Program
+from amp_fx.module.mixed import twin, viewer_of
+from amp_fx.module.program import Program
+from amp_fx.support import copies, results, source
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, first_line
 
 _ALL = object()  # stands for every size that the model allows
 

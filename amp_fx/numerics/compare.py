@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, fx, nn
 from tqdm import tqdm
 
-from amp_fx import copies, results, source
-from amp_fx.batches import Batch
 from amp_fx.compat import modules, tensors
-from amp_fx.devices import LOW_DTYPES
-from amp_fx.errors import ArgumentError
-from amp_fx.module import MixedModule, twin, viewer_of
+from amp_fx.module.mixed import MixedModule, twin, viewer_of
+from amp_fx.module.models import as_module
 from amp_fx.numerics import sandbox
 from amp_fx.numerics.comparison import GRADIENT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
 from amp_fx.runtime.overlay import Overlay
-from amp_fx.transform import as_module
+from amp_fx.support import copies, results, source
+from amp_fx.support.batches import Batch
+from amp_fx.support.devices import LOW_DTYPES
+from amp_fx.support.errors import ArgumentError
 
 Key = tuple[str, str, int, int]  # the kind, the module, which of its calls, which of its tensors
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from amp_fx.devices import dtype_name
-from amp_fx.errors import AmpFxError
 from amp_fx.numerics.statistics import Measure
+from amp_fx.support.devices import dtype_name
+from amp_fx.support.errors import AmpFxError
 
 OUTPUT, MODULE, GRADIENT, MODULE_GRADIENT = "output", "module", "gradient", "module gradient"
 

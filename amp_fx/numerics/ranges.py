@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from amp_fx import flops
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.devices import dtype_name
 from amp_fx.numerics import statistics
-from amp_fx.policy.rules import Invocation
 from amp_fx.runtime import context, eager
+from amp_fx.support import flops
+from amp_fx.support.devices import dtype_name
+from amp_fx.support.invocation import Invocation
 
 
 class Site(NamedTuple):

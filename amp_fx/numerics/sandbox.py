@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx import copies, results
-from amp_fx.batches import Batch
 from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
-from amp_fx.errors import AmpFxError, ArgumentError, first_line
+from amp_fx.support import copies, results
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from amp_fx.devices import dtype_name
+from amp_fx.support.devices import dtype_name
 
 
 def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:

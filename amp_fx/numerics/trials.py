@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_fx import copies
-from amp_fx.batches import Batch
-from amp_fx.errors import AmpFxError, ArgumentError
-from amp_fx.module import MixedModule
+from amp_fx.module.mixed import MixedModule
+from amp_fx.module.program import Program
 from amp_fx.numerics import statistics
 from amp_fx.numerics.ranges import Findings, Poisoned, RangeWatch
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
 from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.program import Program
-from amp_fx.settings import Settings
+from amp_fx.policy.settings import Settings
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
 

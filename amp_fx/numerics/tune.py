@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from amp_fx import copies, source
-from amp_fx.errors import AmpFxError, ArgumentError
-from amp_fx.module import MixedModule
+from amp_fx.module.mixed import MixedModule
+from amp_fx.module.models import as_module
 from amp_fx.numerics import sandbox
 from amp_fx.numerics.ranges import Site, Usage
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy
 from amp_fx.policy.overrides import literal_pattern
-from amp_fx.transform import as_module, settings_for
+from amp_fx.policy.settings import settings_for
+from amp_fx.support import copies, source
+from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _DEFAULT_RTOL = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 

@@ -12,10 +12,10 @@ from typing import Any
 import tomli_w
 
 from amp_fx.compat import dispatcher
-from amp_fx.errors import ArgumentError, suggestion
 from amp_fx.policy import operators
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.rules import Rule
+from amp_fx.support.errors import ArgumentError, suggestion
 
 FORMAT = 1
 MAX_BYTES = 1 << 20

@@ -9,7 +9,7 @@ import torch
 
 from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Op, OpPacket
-from amp_fx.errors import ArgumentError, suggestion
+from amp_fx.support.errors import ArgumentError, suggestion
 
 _UPSAMPLERS = (
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "

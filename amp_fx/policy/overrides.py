@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from amp_fx.errors import ArgumentError, suggestion
 from amp_fx.policy import operators
 from amp_fx.policy.rules import Rule
+from amp_fx.support.errors import ArgumentError, suggestion
 
 MODULE_RULES = (Rule.FP32, Rule.KEEP, Rule.LOWER)
 _CLASS_HINT = " To select by class, pass the class itself, or use the key 'classes' in a file."

@@ -8,13 +8,13 @@ from typing import Any
 
 from tabulate import tabulate
 
-from amp_fx import atomic
 from amp_fx.compat import dispatcher
-from amp_fx.errors import ArgumentError, suggestion
 from amp_fx.policy import files
 from amp_fx.policy.files import Document
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.rules import Rule
+from amp_fx.support import atomic
+from amp_fx.support.errors import ArgumentError, suggestion
 
 _built_in = functools.cache(files.read_built_in)
 

@@ -3,15 +3,15 @@
 import functools
 from dataclasses import dataclass, field, replace
 
-from amp_fx import source
 from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Op
-from amp_fx.errors import AmpFxError
 from amp_fx.policy import files, operators
 from amp_fx.policy.files import Document
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.policy import Policy, document_of, mirrored_device, rows
 from amp_fx.policy.rules import Rule
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
 
 Scope = frozenset[int]  # the overrides whose modules are running, by their place in the policy
 

@@ -10,13 +10,13 @@ from typing import Any
 from tabulate import tabulate
 from torch import fx
 
-from amp_fx import atomic
-from amp_fx.devices import dtype_name
-from amp_fx.errors import ArgumentError, suggestion
-from amp_fx.module import viewer_of
+from amp_fx.module.mixed import viewer_of
 from amp_fx.report import diagram, page, steps
 from amp_fx.report.steps import Row, Step
 from amp_fx.report.totals import Totals
+from amp_fx.support import atomic
+from amp_fx.support.devices import dtype_name
+from amp_fx.support.errors import ArgumentError, suggestion
 
 
 class Report:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import source
 from amp_fx.capture.captured import Break, Lowered
 from amp_fx.compat import graphs, tensors
-from amp_fx.devices import LOW_DTYPES, dtype_name
+from amp_fx.passes import probe
+from amp_fx.passes.decisions import Decision
+from amp_fx.passes.plan import operator_name
 from amp_fx.policy import Rule
-from amp_fx.stages import probe
-from amp_fx.stages.decisions import Decision
-from amp_fx.stages.plan import operator_name
+from amp_fx.support import source
+from amp_fx.support.devices import LOW_DTYPES, dtype_name
 
 OPAQUE = "opaque"
 

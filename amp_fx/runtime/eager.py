@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_fx import source
 from amp_fx.compat import dispatcher, tensors
 from amp_fx.compat.dispatcher import Keys, Op
 from amp_fx.compat.state import State
-from amp_fx.errors import AmpFxError
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook, Scope
-from amp_fx.policy.rules import Effect, Invocation, Rule
+from amp_fx.policy.rules import Effect, Rule
 from amp_fx.runtime import context, module_regions
 from amp_fx.runtime.context import Call
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
+from amp_fx.support.invocation import Invocation
 
 
 def watch(rulebook: Rulebook) -> None:

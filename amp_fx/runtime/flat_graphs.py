@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from amp_fx import source
 from amp_fx.compat import graphs
-from amp_fx.errors import ArgumentError
 from amp_fx.policy import Rule
 from amp_fx.runtime import module_regions
 from amp_fx.runtime.context import ModuleRule
 from amp_fx.runtime.widening import widened
+from amp_fx.support import source
+from amp_fx.support.errors import ArgumentError
 
 Origins = dict[source.SourceLine, fx.Node]  # the node behind each line of a generated `forward`
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import devices, source
 from amp_fx.compat import graphs
 from amp_fx.compat.state import State
-from amp_fx.errors import AmpFxError
 from amp_fx.runtime import module_regions
+from amp_fx.support import devices, source
+from amp_fx.support.errors import AmpFxError
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from amp_fx.compat.dispatcher import Op
+from amp_fx.passes.regions import Regions, Site
 from amp_fx.policy import Rule
-from amp_fx.stages.regions import Regions, Site
 
 
 class Sharing(enum.Enum):

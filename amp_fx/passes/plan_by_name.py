@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from amp_fx import source
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.errors import AmpFxError
+from amp_fx.passes import regions
+from amp_fx.passes.decisions import CastAtRunTime, Decision, Plan, RunOpaque
+from amp_fx.passes.plan import operator_name
+from amp_fx.passes.regions import Site
 from amp_fx.policy import Rule, operators, rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
-from amp_fx.stages import regions
-from amp_fx.stages.decisions import CastAtRunTime, Decision, Plan, RunOpaque
-from amp_fx.stages.plan import operator_name
-from amp_fx.stages.regions import Site
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
 
 # Composite operators that only move data, or call one kernel that no built-in table has a row for.
 _PLAIN_COMPOSITES = """

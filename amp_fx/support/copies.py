@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.compat import modules, tensors
-from amp_fx.errors import AmpFxError, first_line
+from amp_fx.support.errors import AmpFxError, first_line
 
 
 def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:

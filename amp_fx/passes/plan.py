@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx import source
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.errors import AmpFxError, TracingMismatch, first_line
+from amp_fx.passes import composites, probe, regions
+from amp_fx.passes.decisions import Cast, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype, Sharing
+from amp_fx.passes.probe import Hit, Observation
+from amp_fx.passes.regions import Site
 from amp_fx.policy import Rule, rules
 from amp_fx.policy.rulebook import Rulebook, override_reason
 from amp_fx.runtime.context import is_cached_by_autocast
-from amp_fx.stages import composites, probe, regions
-from amp_fx.stages.decisions import Cast, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype, Sharing
-from amp_fx.stages.probe import Hit, Observation
-from amp_fx.stages.regions import Site
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError, TracingMismatch, first_line
 
 # These run their subgraphs as eager mode would. Others, such as flex_attention, have rules of their own.
 _TRANSPARENT = {

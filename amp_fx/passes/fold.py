@@ -9,10 +9,11 @@ from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.compat.dispatcher import Op
+from amp_fx.passes import probe
+from amp_fx.passes.plan import operator_name
+from amp_fx.passes.rewrite import Rewritten
 from amp_fx.runtime.casts import reuse_cast
-from amp_fx.stages import probe
-from amp_fx.stages.plan import operator_name
-from amp_fx.stages.rewrite import Rewritten
+from amp_fx.runtime.weights import laid_out_like_a_cast
 
 _CASTS = {"to", "half", "bfloat16", "type", "aten.to", "aten._to_copy"}
 
@@ -140,8 +141,3 @@ def _storages_in_use(graph: fx.Graph, rewritten: Rewritten) -> tuple[set[int], s
         operands = probe.operands(node)
         written.update(*(_storages(operands[position]) for position in decision.writes))
     return written, set().union(*map(_storages, graph.output_node().all_input_nodes))
-
-
-def laid_out_like_a_cast(value: Tensor) -> Tensor:
-    """A slice of a weight that is already narrow has gaps, which a real cast would have closed."""
-    return value if torch.empty_like(value, device="meta").stride() == value.stride() else value.clone()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from amp_fx.errors import ArgumentError
+from amp_fx.support.errors import ArgumentError
 
 
 def as_path(path: Any) -> Path:

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx import copies
-from amp_fx.batches import Batch
 from amp_fx.capture import standalone, symbolic
 from amp_fx.capture.captured import Break, Captured, Lowered
 from amp_fx.capture.standalone import View
 from amp_fx.compat import dispatcher, graphs, tensors
-from amp_fx.errors import AmpFxError, NoGraphError, first_line
-from amp_fx.program import Program, argument_names
+from amp_fx.module.program import Program, argument_names
+from amp_fx.passes import plan_by_name, rewrite
+from amp_fx.passes.regions import Site
+from amp_fx.passes.sharing import Form
 from amp_fx.runtime import casts
-from amp_fx.snapshot import Snapshot
-from amp_fx.stages import rewrite, untyped
-from amp_fx.stages.regions import Site
-from amp_fx.stages.sharing import Form
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, NoGraphError, first_line
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Edit:
     forward: Callable[..., Any]
 
 
-class Viewer:
+class GraphViews:
     """Builds graphs to look at, when they are first asked for."""
 
     def __init__(self, program: Program) -> None:
@@ -41,7 +41,7 @@ class Viewer:
         self._views: dict[Captured, View] = {}
         self._shown: list[View] = []
         self._symbolic: tuple[View, Lowered, list[bool]] | None = None
-        self._rehearsal: Program | None = None
+        self._ran_on_copy: Program | None = None
 
     def forget(self) -> None:
         """Drop the views, whose constants are out of date."""
@@ -81,12 +81,12 @@ class Viewer:
         program, example = self.program, self.program.example
         if program.graphs or example is None:
             return program
-        if self._rehearsal is None:
+        if self._ran_on_copy is None:
             found = program.preview(example)
             if found is None or isinstance(found, Captured):
                 return program
-            self._rehearsal = program.rehearse(example)
-        return self._rehearsal
+            self._ran_on_copy = program.run_on_copy(example)
+        return self._ran_on_copy
 
     def _view_of(self, captured: Captured, program: Program) -> View:
         if captured not in self._views:
@@ -162,7 +162,7 @@ def _modes(model: nn.Module) -> list[bool]:
     return [module.training for module in model.modules()]
 
 
-def _constants(captured: Captured, snapshot: Snapshot) -> list[tuple[fx.Node, Any]] | None:
+def _constants(captured: Captured, snapshot: FrozenWeights) -> list[tuple[fx.Node, Any]] | None:
     """A frozen graph's constants. One that is simply a stored weight goes by its name."""
     layout, split = captured.layout, captured.split
     if layout is None or not set(split.weights) <= {*layout.attributes, *layout.constants}:
@@ -186,7 +186,7 @@ def _trace(program: Program) -> tuple[View, Lowered]:
     with copies.same_randomness(), graphs.cuda_regions_as_written(), scratch.running(Batch(), previewing=True):
         site = Site(Site.current().state, grad=True)
         graph, holder = symbolic.trace(model, scratch.target, inspect.signature(program.forward))
-    rewritten = rewrite.rewrite(untyped.plan(graph, model, site, rulebook), model, rulebook, Form.ALONE)
+    rewritten = rewrite.rewrite(plan_by_name.plan(graph, model, site, rulebook), model, rulebook, Form.ALONE)
     if program.settings.keep_io_types:
         output = graph.output_node()
         with graph.inserting_before(output):
@@ -197,7 +197,7 @@ def _trace(program: Program) -> tuple[View, Lowered]:
     return View(graph, holder, can_run=True), Lowered(graph, rewritten)
 
 
-def _read_frozen_weights(graph: fx.Graph, snapshot: Snapshot) -> None:
+def _read_frozen_weights(graph: fx.Graph, snapshot: FrozenWeights) -> None:
     """Tell `snapshot` how the graph reads its weights, and drop the casts that it has already made."""
     for node in graph.find_nodes(op="get_attr"):
         weight = (

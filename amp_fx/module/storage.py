@@ -7,23 +7,23 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from amp_fx import copies
-from amp_fx.batches import Batch
 from amp_fx.capture.standalone import View
 from amp_fx.compat import dispatcher, graphs
-from amp_fx.errors import AmpFxError
+from amp_fx.module.program import Program
+from amp_fx.module.views import Edit, GraphViews
 from amp_fx.policy import Policy, files
 from amp_fx.policy.policy import document_of
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.program import Program
-from amp_fx.settings import Settings
-from amp_fx.snapshot import Snapshot
-from amp_fx.viewer import Edit, Viewer
+from amp_fx.policy.settings import Settings
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError
 
 FORMAT = 1
 
 
-def state_of(viewer: Viewer) -> dict[str, Any]:
+def state_of(viewer: GraphViews) -> dict[str, Any]:
     """The state to pickle."""
     program, edit = viewer.program, viewer.edit
     settings, snapshot = program.settings, program.snapshot
@@ -50,7 +50,9 @@ def from_state(state: dict[str, Any]) -> tuple[Program, Edit | None]:
     model = state["model"]
     settings = Settings(Rulebook(state["device"], Policy(files.parse(state["policy"]))), *state["options"])
     example = state["example"] and Batch(*state["example"]).map(Tensor.contiguous)
-    program = Program(model, settings, state["method"], example, state["frozen"] and Snapshot(model, *state["frozen"]))
+    program = Program(
+        model, settings, state["method"], example, state["frozen"] and FrozenWeights(model, *state["frozen"])
+    )
     if state["edit"] is None:
         return program, None
     records, *view, modes = state["edit"]

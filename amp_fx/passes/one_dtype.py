@@ -9,13 +9,13 @@ from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.stages.sharing import Caster, Form
+from amp_fx.passes.sharing import Caster, Form
 
 # These take only a dtype, a shape or nothing at all from their other tensor.
 _EXEMPT = {"aten.copy", "aten.expand_as", "aten.reshape_as", "aten.to", "aten.type_as", "aten.view_as"}
 
 
-def make_uniform(nodes: Iterable[fx.Node]) -> None:
+def unify_dtypes(nodes: Iterable[fx.Node]) -> None:
     """Compute each mixed call in the widest of its dtypes, as its kernel does, and cast the result back."""
     caster = Caster(Form.EXPORTED)
     for node in list(nodes):

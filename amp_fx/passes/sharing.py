@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from amp_fx.compat import graphs, tensors
+from amp_fx.passes.decisions import Cast, Sharing
 from amp_fx.runtime import casts as runtime
-from amp_fx.stages.decisions import Cast, Sharing
 
 # Below this, an autograd function costs more time than the cast that it saves.
 _WORTH_SHARING = 2048

@@ -7,9 +7,9 @@ from torch import fx
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
+from amp_fx.passes import probe
+from amp_fx.passes.regions import Site
 from amp_fx.policy import operators
-from amp_fx.stages import probe
-from amp_fx.stages.regions import Site
 
 
 def signature(node: fx.Node) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from amp_fx.compat import dispatcher
-from amp_fx.policy.rules import Invocation
+from amp_fx.support.invocation import Invocation
 
 
 def count(totals: dict[torch.dtype, int], invocation: Invocation, result: Any) -> None:

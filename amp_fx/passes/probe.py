@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import flops
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.errors import AmpFxError, first_line
+from amp_fx.passes.regions import Site
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
-from amp_fx.policy.rules import Effect, Invocation, Rule
+from amp_fx.policy.rules import Effect, Rule
 from amp_fx.runtime import context, eager
-from amp_fx.stages.regions import Site
+from amp_fx.support import flops
+from amp_fx.support.errors import AmpFxError, first_line
+from amp_fx.support.invocation import Invocation
 
 
 @dataclass

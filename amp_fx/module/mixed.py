@@ -9,14 +9,14 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import fx, nn
 
-from amp_fx import methods, storage
-from amp_fx.batches import Batch
 from amp_fx.capture.standalone import HOLDER, View
 from amp_fx.compat import dispatcher, exports, graphs, modules
-from amp_fx.devices import dtype_name
-from amp_fx.errors import AmpFxError, ArgumentError, NoGraphError
-from amp_fx.program import Program
-from amp_fx.viewer import Edit, Viewer
+from amp_fx.module import methods, storage
+from amp_fx.module.program import Program
+from amp_fx.module.views import Edit, GraphViews
+from amp_fx.support.batches import Batch
+from amp_fx.support.devices import dtype_name
+from amp_fx.support.errors import AmpFxError, ArgumentError, NoGraphError
 
 _CONTAINER_METHODS = ("__len__", "__iter__", "__contains__", "__getitem__", "__setitem__", "__delitem__")
 
@@ -28,7 +28,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         super().__init__()
         model, own = program.model, vars(self)
         own.update({name: getattr(model, name) for name in modules.SHARED_STATE})
-        own["_amp_fx"] = Viewer(program)
+        own["_amp_fx"] = GraphViews(program)
         del own["training"]
         cls = type(self)  # each GraphModule has a class of its own
         cls.__name__ = cls.__qualname__ = ("Frozen" if program.snapshot else "Mixed") + type(model).__name__
@@ -68,6 +68,9 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     def __prepare_scriptable__(self) -> NoReturn:
         raise AmpFxError('torch.jit.script cannot read a transformed module. Use export(..., format="torchscript").')
 
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise AmpFxError("nn.DataParallel cannot replicate a transformed module. Use DistributedDataParallel.")
+
     # The model
 
     def _owner(self) -> nn.Module:
@@ -102,7 +105,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     @functools.partial(dispatcher.untraced, callees=False)
     def __getattr__(self, name: str) -> Any:
-        viewer: Viewer | None = vars(self).get("_amp_fx")
+        viewer: GraphViews | None = vars(self).get("_amp_fx")
         if viewer is None or name.startswith("__"):
             raise AttributeError(name)
         if name in ("graph", "code", HOLDER):  # for the first two, this raises what the property has raised
@@ -151,7 +154,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         return explain(self)._repr_html_() if hasattr(self, "graph") else None
 
 
-def viewer_of(mixed: Any, argument: str = "mixed") -> Viewer:
+def viewer_of(mixed: Any, argument: str = "mixed") -> GraphViews:
     """The insides of a transformed module, for the rest of amp_fx."""
     if not isinstance(mixed, MixedModule):
         raise ArgumentError(
@@ -172,8 +175,11 @@ def with_program(mixed: Any, program: Program) -> MixedModule:
 
 
 def restore(state: dict[str, Any]) -> MixedModule:
-    """Unpickle a module. Pickles name this function, so it stays here."""
+    """Unpickle a module."""
     return _rebuilt(*storage.from_state(state), state["hooks"])
+
+
+restore.__module__ = "amp_fx.module"  # the name that pickles have for it
 
 
 def _rebuilt(program: Program, edit: Edit | None, hooks: dict[str, Any]) -> MixedModule:
@@ -207,7 +213,7 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dispatcher.untraced
 def _call(mixed: MixedModule, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
-    viewer: Viewer = mixed._amp_fx
+    viewer: GraphViews = mixed._amp_fx
     if args and isinstance(args[0], fx.Proxy):
         raise NoGraphError(
             "A transformed module cannot be traced again. Trace torch.fx.GraphModule(mixed, mixed.graph)."
@@ -218,7 +224,7 @@ def _call(mixed: MixedModule, args: tuple[Any, ...], kwargs: dict[str, Any], com
 
 
 def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    viewer: Viewer = mixed._amp_fx
+    viewer: GraphViews = mixed._amp_fx
 
     def overridden(*args: Any, **kwargs: Any) -> Any:
         """Looked up during the call, when the policy's wrapper is in place."""

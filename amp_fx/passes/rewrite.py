@@ -9,14 +9,14 @@ from torch import fx, nn
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.compat.dispatcher import Op
+from amp_fx.passes import probe
+from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype
+from amp_fx.passes.sharing import Caster, Form
 from amp_fx.policy import Rule, rules
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime import casts as runtime
 from amp_fx.runtime import subgraphs
 from amp_fx.runtime.eager import Opaque
-from amp_fx.stages import probe
-from amp_fx.stages.decisions import CastAtRunTime, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype
-from amp_fx.stages.sharing import Caster, Form
 
 
 @dataclass

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx import copies, results
-from amp_fx.batches import Batch
 from amp_fx.capture import exporting
 from amp_fx.capture.captured import Break, Captured, Lowered
 from amp_fx.compat import dispatcher, exports, graphs, modules, tensors
 from amp_fx.compat.state import State
-from amp_fx.errors import AmpFxError
+from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomputation
 from amp_fx.runtime.context import Call, WeightCasts
 from amp_fx.runtime.overlay import Overlay
-from amp_fx.settings import Settings
-from amp_fx.snapshot import Snapshot
+from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.support import copies, results
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError
 
 if TYPE_CHECKING:
     from amp_fx.capture.capturer import Capturer
@@ -35,7 +35,7 @@ class Program:
         settings: Settings,
         method: str | None = None,
         example: Batch | None = None,
-        snapshot: Snapshot | None = None,
+        snapshot: FrozenWeights | None = None,
     ) -> None:
         self.model, self.settings, self.method = model, settings, method
         self.example, self.snapshot = example, snapshot
@@ -136,7 +136,7 @@ class Program:
         with copies.same_randomness(), self.running(batch, previewing=True):
             return self._capturer(None).preview(self.model, self.target, batch)
 
-    def rehearse(self, batch: Batch) -> "Program":
+    def run_on_copy(self, batch: Batch) -> "Program":
         """Make the call for real, on a copy of everything. Returns the copy."""
         twin = self.for_copy(copies.copy_model(self.model))
         with (

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from amp_fx.batches import Batch
+from amp_fx.support.batches import Batch
 
 Run = Callable[[Callable[..., Any], Batch], Any]  # makes one call in mixed precision
 

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx import copies
 from amp_fx.compat import graphs, modules, tensors
-from amp_fx.errors import AmpFxError
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.overlay import Overlay
-from amp_fx.stages.fold import laid_out_like_a_cast
+from amp_fx.support import copies
+from amp_fx.support.errors import AmpFxError
 
 
 @dataclass(eq=False)
@@ -43,7 +42,7 @@ class Weight:
         )
 
 
-class Snapshot(WeightCasts):
+class FrozenWeights(WeightCasts):
     """Owns the tensors of `model`, and the casts and constants that are made from them."""
 
     def __init__(self, model: nn.Module, originals: dict[str, tuple[torch.dtype, bool]], settled: bool) -> None:
@@ -53,18 +52,18 @@ class Snapshot(WeightCasts):
         self.refresh()
 
     @staticmethod
-    def sharing(model: nn.Module) -> "Snapshot":
+    def sharing(model: nn.Module) -> "FrozenWeights":
         """A snapshot that still shares memory with `model`, until it is `settle`d."""
         copy = copies.copy_model(model, share_memory=True)
         slots = {name: holder[key] for name, holder, key in modules.tensor_slots(copy)}
         originals = {name: (each.dtype, each.requires_grad) for name, each in slots.items()}
         for each in slots.values():
             each.requires_grad_(False)
-        return Snapshot(copy, originals, settled=False)
+        return FrozenWeights(copy, originals, settled=False)
 
-    def for_copy(self, model: nn.Module) -> "Snapshot":
+    def for_copy(self, model: nn.Module) -> "FrozenWeights":
         """The snapshot of a copy of this one's model."""
-        return Snapshot(model, self.originals, self.settled)
+        return FrozenWeights(model, self.originals, self.settled)
 
     def refresh(self) -> None:
         """Start again from the tensors that the model has now."""
@@ -155,3 +154,8 @@ def _narrow_dtype(weight: Weight) -> torch.dtype | None:
         return None
     keeps_layout = torch.empty_like(weight.stored, device="meta").stride() == weight.stored.stride()
     return dtype if dtype.is_floating_point and dtype.itemsize < weight.dtype.itemsize and keeps_layout else None
+
+
+def laid_out_like_a_cast(value: Tensor) -> Tensor:
+    """A slice of a weight that is already narrow has gaps, which a real cast would have closed."""
+    return value if torch.empty_like(value, device="meta").stride() == value.stride() else value.clone()

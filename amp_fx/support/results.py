@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from amp_fx.compat import tensors
-from amp_fx.devices import LOW_DTYPES
+from amp_fx.support.devices import LOW_DTYPES
 
 
 def named(result: Any, name: str = "output") -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-_OURS = os.path.dirname(__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>", "<amp_fx")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 

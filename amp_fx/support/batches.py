@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amp_fx.compat import modules, tensors
-from amp_fx.errors import ArgumentError
+from amp_fx.support.errors import ArgumentError
 
 
 @dataclass(frozen=True)

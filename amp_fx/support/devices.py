@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from amp_fx.compat import dispatcher
-from amp_fx.errors import ArgumentError, suggestion
+from amp_fx.support.errors import ArgumentError, suggestion
 
 LOW_DTYPES = (torch.float16, torch.bfloat16)
 

@@ -1,0 +1,70 @@
+"""The checked arguments of `transform`."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from amp_fx.compat.state import State
+from amp_fx.policy.policy import Policy
+from amp_fx.policy.rulebook import Rulebook, default_policy
+from amp_fx.support import devices
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a model is to run: under which policy, in which low dtype, and with which options."""
+
+    rulebook: Rulebook
+    dtype: torch.dtype
+    enabled: bool | None = True
+    keep_io_types: bool = False
+    fullgraph: bool = False
+
+    @property
+    def device(self) -> str:
+        """The type of device whose tensors are cast."""
+        return self.rulebook.device
+
+    def state(self, caller: State | None = None, *, previewing: bool = False) -> State:
+        """The state in which the model starts. A preview for `enabled=None` shows the casts."""
+        caller = caller or State.current()
+        if self.enabled is None and (self.device in caller.enabled or not previewing):
+            return caller
+        return _inside(caller.dtypes, self.device, self.dtype, self.enabled is not False)
+
+
+@functools.cache
+def _inside(dtypes: tuple[tuple[str, torch.dtype], ...], device: str, dtype: torch.dtype, enabled: bool) -> State:
+    return State(frozenset(), dtypes, cache=True).enter(
+        device, dtype, enabled and torch.amp.is_autocast_available(device)
+    )
+
+
+def settings_for(
+    model: nn.Module, example: Batch | None, device: Any, dtype: Any, policy: Any, enabled: bool | None = True
+) -> Settings:
+    """Check the arguments, and fill in those that were left out."""
+    if device is None:
+        device = devices.infer_device(tensors_of(model, example))
+    device = devices.device_type(device)
+    dtype = devices.checked_dtype(device, dtype, enabled is not False)
+    if policy is None:
+        policy = default_policy(device, quiet=enabled is False)
+    rulebook = Rulebook(device, Policy.load(policy))
+    if not rulebook.is_native and any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        raise ArgumentError(
+            "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
+            "Pass the unscripted model, or leave policy out."
+        )
+    return Settings(rulebook, dtype, enabled)
+
+
+def tensors_of(model: nn.Module, example: Batch | None) -> list[torch.Tensor]:
+    """The tensors that show where a model runs."""
+    return list(itertools.chain(model.parameters(), model.buffers(), example.tensors() if example else ()))
