@@ -42,7 +42,7 @@ def autocast(
 def _device(named: Any) -> str:
     if named is not None:
         return devices.device_type(named, "device_type")
-    call = context.current()
+    call = context.active.value
     return devices.infer_device() if call is None else call.rulebook.device
 
 
@@ -57,7 +57,7 @@ def _has_autocast(device: str, enabled: bool) -> bool:
 @graphs.constant_when_traced
 @dispatcher.untraced
 def _is_transformed() -> bool:
-    return context.current() is not None
+    return context.active.value is not None
 
 
 class _NoRegion(contextlib.nullcontext, contextlib.ContextDecorator):  # type: ignore[type-arg]

@@ -5,9 +5,9 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -16,7 +16,7 @@ from amp_fx import demo
 from amp_fx.compat import exports
 from amp_fx.export import api, torch_files
 from amp_fx.policy.files import built_in_names
-from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
+from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line, suggestion
 
 _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"amp-fx {amp_fx.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Any, name: str) -> argparse.ArgumentParser:
+    def command(run: Callable[[argparse.Namespace], int | None], name: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         added.set_defaults(run=run)
         return added
@@ -104,10 +104,14 @@ def _demo(options: argparse.Namespace) -> int:
     return demo.run()
 
 
-def _transform(program: torch.export.ExportedProgram, options: argparse.Namespace, **more: Any) -> torch.fx.GraphModule:
+def _transform(
+    program: torch.export.ExportedProgram, options: argparse.Namespace, keep_io_types: bool = False
+) -> torch.fx.GraphModule:
     name = options.dtype and options.dtype.lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
         raise ArgumentError(f"Unknown --dtype {options.dtype!r}.{suggestion(name, _DTYPES)} Use {', '.join(_DTYPES)}.")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Nothing will be cast")  # convert refuses, and explain shows it
-        return amp_fx.transform(program, options.device, _DTYPES.get(name), policy=options.policy, **more)
+        warnings.simplefilter("ignore", NothingCastWarning)  # convert refuses, and explain shows it
+        return amp_fx.transform(
+            program, options.device, _DTYPES.get(name), policy=options.policy, keep_io_types=keep_io_types
+        )

@@ -4,9 +4,9 @@ import contextlib
 
 from torch import fx
 
-from amp_fx.capture.captured import Captured
-from amp_fx.module.mixed import MixedModule, twin, viewer_of, with_program
-from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.module.mixed import inside_of, twin, with_program
+from amp_fx.module.transformation import Transformation
+from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.support import copies
 from amp_fx.support.errors import ArgumentError, NoGraphError
 
@@ -23,31 +23,30 @@ def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
         >>> frozen.weight.dtype, model.weight.dtype
         (torch.bfloat16, torch.float32)
     """
-    viewer = viewer_of(mixed)
-    program = viewer.program
+    inside = inside_of(mixed)
+    program = inside.program
     training = [path for path, module in program.model.named_modules() if getattr(module, "training", False)]
     if training:
         what = f"its submodule {training[0]!r}" if training[0] else "it"
         raise ArgumentError(f"mixed cannot be frozen, because {what} is in training mode. Call mixed.eval() first.")
-    if viewer.edit is not None:
+    if inside.edited is not None:
         raise ArgumentError("mixed cannot be frozen, because its graph was edited. Freeze it first, and edit the copy.")
-    if program.snapshot is not None:
+    if not program.weights.is_trainable:
         return twin(mixed, copies.copy_model(program.model))
-    snapshot = FrozenWeights.sharing(program.model)
-    frozen = with_program(mixed, program.variant(model=snapshot.model, snapshot=snapshot))
-    snapshot.settle(narrow=_learn_needs(frozen), copy=True)
-    viewer_of(frozen).forget()
+    weights = FrozenWeights.sharing(program.model)
+    frozen = with_program(mixed, program.variant(weights=weights))
+    weights.separate(narrow=_learn_needs(inside_of(frozen)))
+    inside_of(frozen).views.forget()
     return frozen
 
 
-def _learn_needs(frozen: MixedModule) -> bool:
+def _learn_needs(frozen: Transformation) -> bool:
     """Find out how the weights are read. If that takes a real call, the first one does it."""
-    viewer = viewer_of(frozen)
-    program = viewer.program
+    program = frozen.program
     if program.settings.enabled is None:  # any caller may turn casting off
         return True
     if program.example is not None:
-        return isinstance(program.preview(program.example), Captured)
+        return program.whole_graph(program.example) is not None
     with contextlib.suppress(NoGraphError):
-        return not viewer.symbolic()[1].opaque_nodes()
+        return not frozen.views.symbolic()[1].opaque_nodes()
     return False

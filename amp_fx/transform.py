@@ -1,31 +1,34 @@
 """`transform`: checks the arguments, and captures the example."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import fx, nn
 
-from amp_fx.capture.captured import Captured
-from amp_fx.module.mixed import MixedModule, viewer_of, with_program
-from amp_fx.module.models import Function, as_module
+from amp_fx.compat.failures import Cause, TraceFailure
+from amp_fx.module import routes
+from amp_fx.module.mixed import MixedModule, inside_of, with_program
+from amp_fx.module.models import Function, Model, as_module
 from amp_fx.module.program import Program
+from amp_fx.module.transformation import Transformation
+from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import Settings, settings_for, tensors_of
+from amp_fx.runtime.weights import Weights
 from amp_fx.support import source
-from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
+from amp_fx.support.batches import Batch, Inputs, Keywords
+from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line
 
 __all__ = ["Function", "transform"]  # pickles of format 1 name the class here
 
 
 def transform(
-    model: Any,
+    model: Model,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     *,
-    example_inputs: Any = None,
-    example_kwargs: Any = None,
-    policy: Any = None,
+    example_inputs: Inputs = None,
+    example_kwargs: Keywords = None,
+    policy: PolicySource | None = None,
     enabled: bool | None = True,
     keep_io_types: bool = False,
     fullgraph: bool = False,
@@ -60,13 +63,13 @@ def transform(
     settings = settings_for(root, example, device, dtype, policy, enabled)
     settings = dataclasses.replace(settings, keep_io_types=keep_io_types, fullgraph=fullgraph)
     if isinstance(root, MixedModule) and method is None:
-        if viewer_of(root).edit is not None:
+        if inside_of(root).edited is not None:
             return root
-        mixed = with_program(root, _again(viewer_of(root).program, settings, example))
+        mixed = with_program(root, _again(inside_of(root).program, settings, example))
     else:
-        mixed = MixedModule(Program(root, settings, method, example and example.copy()))
+        mixed = MixedModule(Transformation(Program(Weights(root), settings, method, example and example.copy())))
     if example is not None:
-        program = viewer_of(mixed).program
+        program = inside_of(mixed).program
         example.check_fits(program.forward, "example_inputs and example_kwargs" if example.kwargs else "example_inputs")
         _capture(program, example)
     return mixed
@@ -89,18 +92,19 @@ def _capture(program: Program, example: Batch) -> None:
     if any(map(nn.parameter.is_lazy, held)):  # tracing would initialise them
         return
     found = program.preview(example)
-    if found is not None and not isinstance(found, Captured) and not found.is_graph_break:
+    if isinstance(found, TraceFailure) and found.cause is Cause.RAISES:
         try:
-            program.run_on_copy(example)
+            routes.run_on_copy(program, example)
         except AmpFxError:
             raise
         except Exception as error:
             place = source.of_stack(found.stack).suffix
             raise ArgumentError(f"The model fails on example_inputs with {first_line(error)}{place}") from error
     elsewhere = held and all(each.device.type != settings.device for each in held)
-    idle = isinstance(found, Captured) and not found.lowered.changes_anything
-    if settings.enabled is not False and (elsewhere and (idle or not isinstance(found, Captured))):
+    is_idle = found is None or isinstance(found, TraceFailure) or not found.lowered.changes_anything
+    if settings.enabled is not False and elsewhere and is_idle:
         source.warn(
             f"Nothing will be cast: device={settings.device!r}, but no tensor of the model or the examples is there. "
-            f"Move them, or pass device={held[0].device.type!r}, policy={settings.device!r} for the same rules here."
+            f"Move them, or pass device={held[0].device.type!r}, policy={settings.device!r} for the same rules here.",
+            NothingCastWarning,
         )

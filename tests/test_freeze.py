@@ -191,7 +191,7 @@ def test_a_model_with_graph_breaks_keeps_its_weights_and_casts_them_once(example
 
     layers = nn.ModuleList(Model(lambda m, x: m.fc(x), fc=nn.Linear(8, 8)) for _ in range(3))
     frozen = frozen_like_eager(Model(forward, layers=layers), x := torch.randn(3, 8), examples=examples)
-    assert conversions(lambda: frozen(x), [8, 8]) == 0
+    assert conversions(lambda: torch.no_grad()(frozen)(x), [8, 8]) == 0
 
 
 def test_training_mode_is_refused():

@@ -68,14 +68,14 @@ def after_pytorchs_kernel(call, device):
     """The call that PyTorch's autocast kernel makes in its turn."""
     started = []
 
-    def observer(invocation, pass_on):
+    def observer(call, invocation, pass_on):
         if started:
             raise Arrived(summary(invocation))
         started.append(True)
         return pass_on(True)
 
     state = State.current()
-    running = context.running(context.Call(None, observer=observer), state)
+    running = context.running(context.Call(None, handler=observer), state)
     with running, forced_autocast(device, FP16), pytest.raises((Arrived, RuntimeError)) as caught:
         call()
     return caught.value.args[0] if caught.type is Arrived else "refused"
@@ -84,10 +84,12 @@ def after_pytorchs_kernel(call, device):
 def after_our_rule(rule, call, device):
     if rule is Rule.BANNED:
         return "refused"
-    effect = rules.effect_of(rule, call, device, FP16)
-    if effect.overload:
-        return summary(rules.with_fp32_result(call, effect.overload))
-    return summary(call.map(lambda each: each.to(effect.cast_to or each.dtype)))
+    match rules.effect_of(rule, call, device, FP16):
+        case rules.CallInstead(other):
+            return summary(other)
+        case rules.CastOperands(dtype):
+            return summary(call.map(lambda each: each.to(dtype)))
+    return summary(call)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "xpu", "mps"])

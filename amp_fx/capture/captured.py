@@ -1,165 +1,144 @@
-"""A graph from Dynamo, rewritten, and the ways in which it runs."""
+"""One graph from Dynamo: how it is lowered, and how it runs."""
 
-import functools
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import dispatcher, graphs, tensors
-from amp_fx.compat.state import State
-from amp_fx.passes import fold, plan, rewrite, streamline
-from amp_fx.passes.decisions import Recurse, RunOpaque
+from amp_fx.capture import origins
+from amp_fx.compat import dispatcher, dynamo, graphs, modules, tensors
+from amp_fx.passes import marks
+from amp_fx.passes.lower import Traced, lower
 from amp_fx.passes.regions import Site
-from amp_fx.passes.rewrite import Rewritten
 from amp_fx.passes.sharing import Form
+from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Result, Signature
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.runtime.context import WeightCasts
-from amp_fx.runtime.weights import FrozenWeights
-from amp_fx.support import source
-from amp_fx.support.errors import AmpFxError
+from amp_fx.runtime.weights import Weights
+from amp_fx.support import copies, results
+from amp_fx.support.batches import Batch
+
+_LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
-class Lowered:
-    """A rewritten graph, with all that a report needs."""
+class Frame:
+    """The part of a call that one graph holds."""
 
-    graph: fx.Graph
-    rewritten: Rewritten
-    paths: dict[int, str] = field(default_factory=dict)  # of the model's modules, by id
-    root: str = ""  # the module in which the graph starts
-    folded: frozenset[fx.Node] = frozenset()  # what freeze has computed once and for all
-    names_region_for: frozenset[str] = frozenset()  # the devices of the model's own regions
-
-    @property
-    def changes_anything(self) -> bool:
-        """False if the graph is as it was captured."""
-        bodies = [Lowered(*body) for group in self.rewritten.bodies.values() for body in group]
-        actions = [each.action for each in self.rewritten.decisions.values() if not isinstance(each.action, Recurse)]
-        return any(actions) or any(body.changes_anything for body in bodies)
-
-    def opaque_nodes(self) -> list[tuple[fx.Node, str]]:
-        """The nodes that run under autocast, each with its reason, in subgraphs too."""
-        decisions = self.rewritten.decisions.items()
-        found = [
-            (node, f"{each.operator} is {each.reason}")
-            for node, each in decisions
-            if isinstance(each.action, RunOpaque)
-        ]
-        bodies = [Lowered(*body) for group in self.rewritten.bodies.values() for body in group]
-        return found + [each for body in bodies for each in body.opaque_nodes()]
-
-    def refuse_opaque(self, because: str) -> None:
-        """Raise for the first opaque node."""
-        for node, reason in self.opaque_nodes():
-            raise AmpFxError(f"{because}, but {reason}.{source.of_node(node).suffix}")
-
-
-@dataclass(frozen=True)
-class Break:
-    """A place where Python runs between graphs, under autocast."""
-
-    reason: str
-    line: source.SourceLine
-    module: str
-
-
-@dataclass(frozen=True)
-class _Folded:
-    inputs: list[Any]  # held, so that their ids are not reused
-    watched: list[Tensor]
-    versions: list[int]
-    constants: list[Any]
+    root: str  # the module in which it starts
+    batch: Batch | None  # the arguments, if it is all of that module's call
 
 
 class Captured:
-    """Dynamo passes every tensor that the graph reads as an input, weights included."""
+    """For a backend of Dynamo's to make. Dynamo passes every tensor that the graph reads as an input."""
 
     def __init__(
-        self, module: fx.GraphModule, rulebook: Rulebook, form: Form, paths: dict[int, str], root: str
+        self,
+        module: fx.GraphModule,
+        examples: list[object],
+        frame: Frame,
+        rulebook: Rulebook,
+        form: Form,
+        weights: Weights,
+        backend: dynamo.Backend | None,
     ) -> None:
-        self.module, self.site = module, Site.current()
-        self.inputs = list(module.graph.find_nodes(op="placeholder"))
-        self.fake_outputs = fx.map_arg(module.graph.output_node().args[0], graphs.value_of)
-        planned = plan.plan(module.graph.nodes, module, self.site, rulebook)
-        self.lowered = Lowered(module.graph, rewrite.rewrite(planned, module, rulebook, form), paths, root)
-        self.needs_grad = planned.any(lambda each: each.site.grad)
-        self._final: State | None = None if planned.regions.final == self.site.state else planned.regions.final
-        self.is_whole = False
-        self.can_fold = True
-        self.weight_places: list[int] = []  # the inputs that stay the same from call to call
-        self.argument_places: set[int] = set()
-        self.side_effects: list[Any] | None = None
-        self.layout: Any = None
+        self.root, self.is_whole = frame.root, frame.batch is not None
+        self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
+        self.changed_objects = dynamo.objects_with_side_effects()
+        self.needs_grad = weights.needs_grad(examples)
+        _name_modules(module, weights.model, frame.root)
+        origins.restore(module.graph.nodes, weights.model)
+        signature = _signature(module.graph, examples, weights.model, frame.batch)
+        static = {
+            place: example
+            for place, (example, each) in enumerate(zip(examples, signature.inputs, strict=True))
+            if isinstance(example, Tensor) and tensors.has_fixed_shape(each.value)
+        }
+        lasting = [
+            place for place, each in enumerate(signature.inputs) if isinstance(each.origin, Attribute | Constant)
+        ]
+        constant_inputs = weights.constant_inputs(static, lasting if self.is_whole else ())
+        traced = Traced(module.graph, module, Site.current(), signature)
+        self.lowered = lower(traced, rulebook, form, constant_inputs=constant_inputs)
+        self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
 
-    @functools.cached_property
-    def split(self) -> fold.Split:
-        """The graph without what depends on its weights alone."""
-        return fold.split(self.lowered.graph, self.lowered.rewritten, self.weight_places)
-
-    @functools.cached_property
-    def plain(self) -> Callable[..., Any]:
-        """The whole graph, as a function."""
-        return functools.partial(streamline.function_of(self.lowered.graph), self.module)
-
-    @functools.cached_property
-    def body(self) -> Callable[..., Any]:
-        """`split.body`, as a function."""
-        return functools.partial(streamline.function_of(self.split.body), self.module)
-
-    def run(self, inputs: tuple[Any, ...], casts: WeightCasts, folds: dict[Any, Any] | None) -> Any:
-        """Run with autocast off. With `folds`, what depends on weights alone is computed once and kept there."""
+    def run(self, inputs: Sequence[object], weights: Weights) -> Sequence[object]:
+        """The outputs, computed with autocast off."""
+        lowered = self.lowered
         try:
             with dispatcher.without_casting():
-                if folds is None:
-                    outputs = self.plain(*inputs)
-                else:
-                    outputs = self.body(*[inputs[i] for i in self.split.kept], *self.constants(inputs, casts, folds))
+                if (folding := lowered.folding) is not None:
+                    inputs = [inputs[place] for place in folding.kept] + weights.constants(folding.recipe, inputs)
+                outputs = (self._compiled or lowered.function)(*inputs)
         except BaseException as error:
-            if torch.is_inference_mode_enabled() != self.site.inference:
+            if torch.is_inference_mode_enabled() != lowered.site.inference:
                 traceback.clear_frames(error.__traceback__)  # the graph's inference_mode ends with its variable
             raise
-        if self._final is not None:
-            self._final.install(over=self.site.state)
-        return outputs
+        if lowered.final_state is not lowered.site.state:
+            lowered.final_state.install(over=lowered.site.state)
+        return outputs  # type: ignore[return-value]
 
-    def note_needs(self, inputs: tuple[Any, ...], snapshot: FrozenWeights) -> None:
-        """Tell `snapshot` how its weights are read here."""
-        for place, needs in self.split.needs.items():
-            snapshot.note(inputs[place], needs)
+    def learn_result(self, outputs: Sequence[object], batch: Batch, result: object, *, left_traces: bool) -> None:
+        """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""
+        produced = {id(each): Output(place) for place, each in reversed(list(enumerate(outputs)))}
+        leaves, tree = tensors.tree_flatten(result)
+        given = _arguments(batch)
+        found = [produced.get(id(leaf)) or given.get(id(leaf)) or leaf for leaf in leaves]
+        signature = self.lowered.signature
+        stands_alone = (
+            self.changed_objects is not None
+            and not left_traces
+            and all(isinstance(each, (Output, Argument, *_LITERALS)) for each in found)
+            and all(produced[id(each)] in found for each in outputs)
+            and all(each.origin or not isinstance(each.value, Tensor) for each in signature.inputs)
+        )
+        described = Result(found if stands_alone else None, tree, results.dtypes(result))
+        self.lowered = replace(self.lowered, signature=replace(signature, result=described))
 
-    def constants(self, inputs: tuple[Any, ...], casts: WeightCasts, folds: dict[Any, Any]) -> list[Any]:
-        """The folded values for these weights. One graph can serve several layers of the same class."""
-        weights = [inputs[place] for place in self.weight_places]
-        key = (self, *map(id, weights))
-        found = folds.get(key)
-        if found is not None and tensors.versions(found.watched) == found.versions:
-            return found.constants
-        if isinstance(casts, FrozenWeights):
-            self.note_needs(inputs, casts)
-            constants = self.split.evaluate(inputs, casts.get, casts.readable)
-            watched = self.split.copied(inputs, constants, casts.readable)
-            if not all(map(casts.holds, weights)):  # forward may rebind these at every call
-                folds.pop(folds.get(self), None)
-                folds[self] = key
-        else:
-            constants, watched = self.split.evaluate(inputs, casts.get), weights
-        watched = [each for each in watched if not each.is_inference()]
-        folds[key] = _Folded(weights, watched, tensors.versions(watched), constants)
-        return constants
+    def _handed_to(self, backend: dynamo.Backend, examples: list[object], weights: Weights) -> Callable[..., object]:
+        """Let the user's `torch.compile` backend compile the rewritten graph."""
+        with dispatcher.without_casting():
+            if (folding := self.lowered.folding) is not None:
+                constants = map(dynamo.as_static_input, weights.constants(folding.recipe, examples))
+                examples = [*(examples[place] for place in folding.kept), *constants]
+            return backend(graphs.with_graph(self.lowered.owner, self.lowered.body), examples)
 
-    def choose_weights(self, examples: list[Any], snapshot: FrozenWeights | None) -> None:
-        """Unfrozen, only parameters count. Frozen, so does any tensor that does not come from the arguments."""
-        for place, example in enumerate(examples):
-            value = graphs.value_of(self.inputs[place])
-            if not isinstance(value, Tensor) or not all(isinstance(size, int) for size in value.shape):
-                continue
-            if snapshot is None:
-                chosen = isinstance(example, nn.Parameter)
-            else:
-                chosen = snapshot.holds(example) or (self.is_whole and place not in self.argument_places)
-            if chosen:
-                self.weight_places.append(place)
+
+def _signature(graph: fx.Graph, examples: list[object], model: nn.Module, batch: Batch | None) -> Signature:
+    names = {id(holder[key]): name for name, holder, key in reversed(list(modules.tensor_slots(model)))}
+    given = _arguments(batch or Batch())
+
+    def origin(node: fx.Node, example: object) -> Argument | Attribute | Constant | None:
+        if not isinstance(example, Tensor) or dynamo.stands_for_number(node):
+            return None
+        if batch is not None and dynamo.local_behind(node) in ("args", "kwargs"):
+            return given.get(id(example))
+        if id(example) in names:
+            return Attribute(names[id(example)])
+        return None if batch is None else Constant(example)
+
+    placeholders = list(zip(graph.find_nodes(op="placeholder"), examples, strict=True))
+    inputs = tuple(Input(node.name, graphs.value_of(node), origin(node, each)) for node, each in placeholders)
+    fakes = {id(example): graphs.value_of(node) for node, example in placeholders}
+
+    def described(leaf: object) -> object:
+        if isinstance(leaf, Tensor):
+            return fakes[id(leaf)] if id(leaf) in fakes else copies.shape_only(leaf)
+        return leaf if isinstance(leaf, _LITERALS) else ...  # an object, which is not kept alive
+
+    return Signature(inputs, Batch(*tensors.tree_map(described, (batch.args, batch.kwargs))) if batch else Batch())
+
+
+def _arguments(batch: Batch) -> dict[int, Argument]:
+    paths, _ = tensors.tree_flatten_with_path((batch.args, batch.kwargs))
+    return {id(leaf): Argument(path) for path, leaf in reversed(paths) if isinstance(leaf, Tensor)}
+
+
+def _name_modules(module: fx.GraphModule, model: nn.Module, root: str) -> None:
+    """Dynamo's paths start at a local variable, but it also notes the id of each module."""
+    paths = {id(each): path for path, each in model.named_modules()}
+    for node in graphs.all_nodes(module):
+        stack = reversed(graphs.module_stack(node))
+        known = (path if key is None else paths[key] for key, path in stack if key is None or key in paths)
+        marks.set_module(node, next(known, root))

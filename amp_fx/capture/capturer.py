@@ -1,27 +1,30 @@
-"""Runs a model through Dynamo, with the rewrite as the backend. Dynamo's guards decide which graph holds."""
+"""Runs a model through Dynamo, with the lowering as the backend. Dynamo's guards decide which graph holds."""
 
 import collections
 import contextlib
-import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import Any
 
 import torch
 from torch import fx, nn
 
-from amp_fx.capture import idle_overrides, layout, progress
-from amp_fx.capture.captured import Break, Captured
-from amp_fx.compat import dispatcher, dynamo, graphs, guards
-from amp_fx.compat.dynamo import Frame, TraceFailure
+from amp_fx.capture import idle_overrides, progress
+from amp_fx.capture.breaks import Breaks
+from amp_fx.capture.captured import Captured, Frame
+from amp_fx.compat import dispatcher, dynamo, graphs, guards, mending
+from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime import context, eager, flat_graphs
-from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.runtime import context, eager
+from amp_fx.runtime.weights import Weights
 from amp_fx.support import source
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError, TracingMismatch
+from amp_fx.support.errors import TracingMismatch
+from amp_fx.support.threads import PerThread
+
+Target = Callable[..., object]
 
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
 
@@ -31,134 +34,137 @@ class _Attempt:
     """One call of a module through Dynamo."""
 
     capturer: "Capturer"
-    model: nn.Module
     path: str
-    folds: dict[Any, Any] | None
+    batch: Batch
     previewing: bool = False
-    tracing: tuple[bool, str] = (False, "")  # whether the frame is the entry, and its module
+    hides_grad: bool = False  # the caller has grad on, but nothing is known to need it
     ran: Captured | None = None
-    outputs: Any = None
-    undo: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
+    outputs: Sequence[object] | None = None  # kept only until the signature of `ran` is complete
+    undo: list[tuple[object, dict[str, object]]] = field(default_factory=list)
 
 
 class _Stop(BaseException):
-    """Ends a preview before anything real has run."""
+    """Ends an attempt before anything real has run."""
 
 
-class _NotWhole(Exception):
-    def __init__(self, failure: TraceFailure | None) -> None:
-        self.failure = failure
+_attempt: PerThread[_Attempt] = PerThread()
+_frame: PerThread[Frame] = PerThread()  # while Dynamo traces it
 
 
-def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(target: Target, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if not torch.compiler.is_dynamo_compiling():  # Dynamo is switched off, or has passed over this frame
-        _stop_if_previewing()
+        _stop_unless_real()
     return target(*args, **kwargs)
 
 
 @dispatcher.untraced
-def _stop_if_previewing() -> None:
-    if context.current().driver.previewing:  # type: ignore[union-attr]
+def _stop_unless_real() -> None:
+    if (attempt := _attempt.value) is not None and (attempt.previewing or attempt.hides_grad):
         raise _Stop
 
 
 class Capturer:
     """Each module is first asked for one whole graph. If that fails, nothing has run, and breaks are allowed."""
 
-    def __init__(self, settings: Settings, next_compiler: Any = None) -> None:
-        self.graphs: list[Captured] = []
-        self.breaks: list[Break] = []
-        self._settings = settings
+    def __init__(self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool) -> None:
+        self._weights, self._rulebook, self._in_method = weights, settings.rulebook, in_method
         self._next_backend: dynamo.Backend | None
         self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
+        self.graphs: list[Captured] = []
+        self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
         self._compile = dynamo.compiler(lambda *args: _backend(*args), _on_frame)
-        self._entries: dict[tuple[str, bool], Callable[..., Any]] = {}
+        self._entries: dict[tuple[str, bool], Target] = {}
         self._entry_codes: dict[CodeType, bool] = {}  # whether each must give one whole graph
-        self._broken: set[str] = set()
         self._untraceable: set[CodeType] = set()
         self._traces: collections.Counter[CodeType] = collections.Counter()
 
-    def run(self, model: nn.Module, path: str, target: Any, batch: Batch, folds: dict[Any, Any] | None) -> Any:
-        """Call `target`, which is the module of `model` at `path` or one of its methods."""
-        attempt = _Attempt(self, model, path, folds)
-        if path not in self._broken:
+    def run(self, path: str, target: Target, batch: Batch) -> object:
+        """Call `target`, which is the module at `path` or one of its methods."""
+        if self.breaks.may_be_whole(path):
             try:
-                result = self._enter(attempt, target, batch, whole=True)
-            except _NotWhole as refusal:
-                failure = refusal.failure
+                result = self._run_whole(_Attempt(self, path, batch), target)
+            except TraceFailure as failure:
+                cause, refusal = failure.cause, failure.with_traceback(None)
             else:
-                _finish(attempt, batch, result)
+                self.breaks.note_whole(path)
                 return result
-            if failure is None or not failure.is_graph_break:
-                return self._run_untraced(attempt, target, batch, failure)
-            self._note(failure, path)
-            self._broken.add(path)
+            if cause in (Cause.RAISES, Cause.LIMIT):  # only a plain run gives the user the model's own exception
+                result = _call_untraced(target, batch)
+                self.breaks.note_not_whole(refusal, path)
+                return result
+            self.breaks.note_not_whole(refusal, path)
         if (path, False) not in self._entries:
-            dynamo.offer_layers(model)
-        return self._enter(attempt, target, batch, whole=False)
+            dynamo.offer_layers(self._weights.model)
+        return self._enter(_Attempt(self, path, batch), target, whole=False)
 
-    def preview(self, model: nn.Module, target: Any, batch: Batch) -> Captured | TraceFailure | None:
+    def preview(self, target: Target, batch: Batch) -> Captured | TraceFailure | None:
         """The one graph that would serve this call, found without running anything."""
-        attempt = _Attempt(self, model, "", None, previewing=True)
+        attempt = _Attempt(self, "", batch, previewing=True)
         try:
-            result = self._enter(attempt, target, batch, whole=True)
-            _finish(attempt, batch, result)
-        except _Stop:
-            pass
-        except _NotWhole as refusal:
-            if refusal.failure is not None and refusal.failure.is_graph_break:
-                self._note(refusal.failure, "")
-            return refusal.failure
+            with contextlib.suppress(_Stop):
+                self._run_whole(attempt, target)
+        except TraceFailure as failure:
+            if failure.cause not in (Cause.RAISES, Cause.LIMIT):
+                self.breaks.note(failure, "")
+            return failure
         finally:
             for changed, attributes in attempt.undo:
                 vars(changed).clear()
                 vars(changed).update(attributes)
         return attempt.ran
 
-    def _run_untraced(self, attempt: _Attempt, target: Any, batch: Batch, failure: TraceFailure | None) -> Any:
-        """Most likely the model is about to raise. Only a plain run gives the user that very exception."""
-        result = _call_untraced(target, batch)
-        if failure is not None:
-            self._note(failure, attempt.path)
-            self._broken.add(attempt.path)
+    def _run_whole(self, attempt: _Attempt, target: Target) -> object:
+        """A whole graph shows all that it reads before it runs, so it can first be tried without grad."""
+        if torch.is_grad_enabled() and not self._weights.is_trainable and not self._in_method:
+            attempt.hides_grad = not self._weights.needs_grad(attempt.batch.tensors())
+        if attempt.hides_grad:
+            try:
+                with torch.no_grad():
+                    return self._finish(attempt, self._enter(attempt, target, whole=True))
+            except _Stop:
+                if attempt.ran is not None:
+                    raise
+                attempt.hides_grad = False
+        return self._finish(attempt, self._enter(attempt, target, whole=True))
+
+    def _finish(self, attempt: _Attempt, result: object) -> object:
+        if attempt.ran is not None and attempt.outputs is not None:
+            lasting = any(vars(each).get(key) is not old.get(key) for each, old in attempt.undo for key in vars(each))
+            attempt.ran.learn_result(attempt.outputs, attempt.batch, result, left_traces=lasting)
         return result
 
-    def _enter(self, attempt: _Attempt, target: Any, batch: Batch, whole: bool) -> Any:
+    def _enter(self, attempt: _Attempt, target: Target, whole: bool) -> object:
         entry = self._entries.get((attempt.path, whole))
         if entry is None:
             function = dynamo.fresh_copy(_call)
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
-        call = context.current()
-        assert call is not None
-        outer, call.driver = call.driver, attempt
+        outer, _attempt.value = _attempt.value, attempt
         try:
-            return entry(target, batch.args, batch.kwargs)
+            return entry(target, attempt.batch.args, attempt.batch.kwargs)
         finally:
-            call.driver = outer
+            _attempt.value = outer
 
-    def _trace(self, frame: Frame, attempt: _Attempt) -> Any:
-        if frame.code in self._untraceable:
-            return frame.run_eagerly()
+    def _trace(self, frame: dynamo.Frame, attempt: _Attempt) -> dynamo.Outcome:
         is_entry, must_be_whole = frame.code in self._entry_codes, self._entry_codes.get(frame.code, False)
+        if is_entry:
+            eager.watch(self._rulebook)
+            dispatcher.allow_autocast(self._rulebook.device)
         owner = frame.locals.get("self")
-        paths = (path for path, module in attempt.model.named_modules() if module is owner)
+        paths = (path for path, module in self._weights.model.named_modules() if module is owner)
         path = next(paths, attempt.path) if isinstance(owner, nn.Module) else attempt.path
-        attempt.tracing = (is_entry, path)
-        if self._over_limit(frame.code, path):
-            if must_be_whole:
-                raise _NotWhole(None)
-            return frame.run_eagerly()
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
-                outcome = frame.trace(whole=whole)
+                self._check_limit(frame.code, path)
+                with _frame.set(Frame(path, attempt.batch if is_entry else None)):
+                    outcome = frame.trace(whole=whole)
             except TraceFailure as failure:
                 if must_be_whole:
-                    raise _NotWhole(failure) from None
-                self._note(failure, path)
-                if not failure.is_graph_break:  # these inputs may be at fault, so others get another try
+                    raise
+                self.breaks.note(failure, path)
+                if failure.cause in (Cause.RAISES, Cause.LIMIT, Cause.INTERNAL):  # another call may fare better
                     self._traces[frame.code] += 1
                     return frame.run_eagerly()
             else:
@@ -167,140 +173,75 @@ class Capturer:
         self._untraceable.add(frame.code)
         return frame.run_eagerly()
 
-    def _over_limit(self, code: CodeType, path: str) -> bool:
-        limit = dynamo.recompile_limit(_RECOMPILE_LIMIT)
-        if self._traces[code] < limit:
-            return False
-        reason = f"the recompile limit is reached, with {limit} graphs for {path or 'the model'}"
-        failure = TraceFailure(reason, [], is_graph_break=True)
-        if self._note(failure, path):
-            source.warn(
-                f"amp_fx: {reason}. Calls that fit none of them give the same results, but run under autocast "
-                "with no graph. TORCH_LOGS=recompiles shows what keeps changing."
-            )
-        return True
+    def _check_limit(self, code: CodeType, path: str) -> None:
+        if self._traces[code] >= (limit := dynamo.recompile_limit(_RECOMPILE_LIMIT)):
+            reason = f"the recompile limit is reached, with {limit} graphs for {path or 'the model'}"
+            failure = TraceFailure(Cause.LIMIT, reason)
+            if self.breaks.note(failure, path):
+                source.warn(
+                    f"amp_fx: {reason}. Calls that fit none of them give the same results, but run under autocast "
+                    "with no graph. TORCH_LOGS=recompiles shows what keeps changing."
+                )
+            raise failure
 
-    def _note(self, failure: TraceFailure, path: str) -> bool:
-        """Record a break, unless it is known or not allowed. Returns whether it is new."""
-        line = source.of_stack(failure.stack)
-        if self._fullgraph:
-            raise AmpFxError(
-                f"fullgraph=True, but the model needs a graph break: {failure.reason}. "
-                f"Change that code, or pass fullgraph=False.{line.suffix}"
-            )
-        if not self._settings.rulebook.is_native and "Script" in failure.reason:
-            raise AmpFxError(
-                "TorchScript code follows autocast's own rules, and would bypass the policy. "
-                f"Use the unscripted code, or leave policy out.{line.suffix}"
-            )
-        is_new = not any(each.line == line and each.reason == failure.reason for each in self.breaks)
-        if is_new:
-            self.breaks.append(Break(failure.reason, line, path))
-        return is_new
-
-    def _lower(self, module: fx.GraphModule, examples: list[Any], attempt: _Attempt) -> Callable[..., Any]:
-        call = context.current()
-        assert call is not None
-        is_entry, root = attempt.tracing
-        whole = is_entry and not dynamo.ends_in_break()
-        # Inside a method, other calls share its weights.
-        form = Form.ALONE if whole and not call.in_method else Form.PART
-        paths = {id(each): path for path, each in attempt.model.named_modules()}
-        flat_graphs.restore_origins(module.graph, call.origins)
-        captured = Captured(module, call.rulebook, Form.COMPILED if self._next_backend else form, paths, root)
+    def _capture(self, module: fx.GraphModule, examples: list[object], frame: Frame) -> Captured:
+        if dynamo.ends_in_break():
+            frame = replace(frame, batch=None)
+        form = Form.REPEATED if self._in_method else Form.PART if frame.batch is None else Form.ALONE
+        is_first_whole = form is Form.ALONE and not self.graphs
+        form = Form.COMPILED if self._next_backend else form
+        captured = Captured(module, examples, frame, self._rulebook, form, self._weights, self._next_backend)
         if self._fullgraph:
             captured.lowered.refuse_opaque("fullgraph=True")
-        idle_overrides.warn_of_modules(captured, examples, attempt.model, call.module_rules)
-        if form is Form.ALONE and not self.graphs and captured.site.state.enabled:
-            idle_overrides.warn_of_operators(call.rulebook)
-        snapshot = call.casts if isinstance(call.casts, FrozenWeights) else None
-        captured.is_whole = whole
-        captured.argument_places = {
-            place
-            for place, node in enumerate(captured.inputs)
-            if dynamo.local_behind(node) in ("args", "kwargs") or dynamo.stands_for_number(node)
-        }
-        captured.side_effects = dynamo.objects_with_side_effects()
-        captured.choose_weights(examples, snapshot)
-        guards.drop_idle_hook_guards(captured.needs_grad)
-        if self._next_backend:
-            _hand_over(captured, examples, snapshot, self._next_backend)
+        idle_overrides.warn_of_modules(captured.lowered.graph, examples, self._weights.model)
+        if is_first_whole and captured.lowered.site.state.enabled:
+            idle_overrides.warn_of_operators(self._rulebook)
+        guards.drop_idle_hook_guards(captured.lowered.needs_grad)
         self.graphs.append(captured)
-        return lambda *inputs: _run(captured, inputs)
+        return captured
 
 
 @dispatcher.untraced
-def _call_untraced(target: Any, batch: Batch) -> Any:
+def _call_untraced(target: Target, batch: Batch) -> object:
     return target(*batch.args, **batch.kwargs)
 
 
-def _on_frame(frame: Frame) -> Any:
-    call = context.current()
-    if call is None or call.driver is None:
+def _on_frame(frame: dynamo.Frame) -> dynamo.Outcome:
+    attempt, call = _attempt.value, context.active.value
+    if attempt is None or call is None or frame.code in attempt.capturer._untraceable:
         return frame.run_eagerly()
-    attempt: _Attempt = call.driver
-    if frame.code in attempt.capturer._entry_codes:
-        eager.watch(call.rulebook)
-        dispatcher.allow_autocast(call.rulebook.device)
-    tracing = dataclasses.replace(call, break_graph=dynamo.break_graph)
+    tracing = context.active.set(replace(call, handler=eager.under_dynamo(mending.break_graph)))
     as_written = graphs.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
-    with dynamo.one_at_a_time(), context.switched_to(tracing), as_written, progress.shown_if_slow():
+    with dynamo.one_at_a_time(), tracing, as_written, progress.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)
 
 
-def _backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    attempt: _Attempt = context.current().driver  # type: ignore[union-attr]
+def _backend(module: fx.GraphModule, examples: list[object]) -> Target:
+    assert _attempt.value is not None and _frame.value is not None
     try:
-        return attempt.capturer._lower(module, examples, attempt)
+        captured = _attempt.value.capturer._capture(module, examples, _frame.value)
     except TracingMismatch as error:
-        raise TraceFailure(str(error).splitlines()[0], [], is_graph_break=True) from error
+        raise TraceFailure(Cause.BREAK, str(error).splitlines()[0]) from error
+    return functools.partial(_run, captured)
 
 
-def _run(captured: Captured, inputs: tuple[Any, ...]) -> Any:
-    call: Any = context.current()
-    attempt: _Attempt = call.driver
-    if captured.layout is None:
-        captured.layout = layout.of_inputs(captured, inputs, attempt.model)
-    if attempt.previewing:
-        return _pretend(captured, inputs, attempt, call.casts)
-    is_frozen = isinstance(call.casts, FrozenWeights)
-    folds = attempt.folds if is_frozen or (captured.can_fold and not captured.needs_grad) else None
-    outputs = captured.run(inputs, call.casts, folds)
-    if captured.is_whole and not captured.layout.is_complete:
-        attempt.ran, attempt.outputs = captured, (inputs, outputs)
-    return outputs
-
-
-def _pretend(captured: Captured, inputs: tuple[Any, ...], attempt: _Attempt, casts: Any) -> Any:
-    """Give Dynamo fake results, if it can build the model's result from them and leave no trace."""
-    attempt.ran = captured
-    if isinstance(casts, FrozenWeights):
-        captured.note_needs(inputs, casts)
-    if captured.layout.is_complete or captured.side_effects is None:
+def _run(captured: Captured, *inputs: object) -> Sequence[object]:
+    attempt = _attempt.value
+    assert attempt is not None
+    weights, lowered = attempt.capturer._weights, captured.lowered
+    if attempt.hides_grad and captured.needs_grad:
         raise _Stop
-    attempt.undo = [(each, vars(each).copy()) for each in captured.side_effects]
-    outputs = captured.fake_outputs
-    attempt.outputs = (inputs, outputs)
+    if not attempt.previewing:
+        outputs = captured.run(inputs, weights)
+        if lowered.signature.result is None and captured.is_whole:
+            attempt.ran, attempt.outputs = captured, outputs
+        return outputs
+    attempt.ran = captured
+    if lowered.folding is not None:
+        weights.require(lowered.folding.recipe, inputs)
+    if lowered.signature.result is not None or captured.changed_objects is None:
+        raise _Stop
+    # Dynamo can build the model's result from fake outputs, and leave no trace.
+    attempt.undo = [(each, vars(each).copy()) for each in captured.changed_objects]
+    attempt.outputs = outputs = captured.fake_outputs
     return outputs
-
-
-def _finish(attempt: _Attempt, batch: Batch, result: Any) -> None:
-    if attempt.ran is not None and attempt.outputs is not None:
-        lasting = any(vars(each).get(key) is not old.get(key) for each, old in attempt.undo for key in vars(each))
-        inputs, outputs = attempt.outputs
-        attempt.ran.layout = layout.completed(attempt.ran, inputs, outputs, batch, result, lasting)
-
-
-def _hand_over(
-    captured: Captured, examples: list[Any], snapshot: FrozenWeights | None, backend: dynamo.Backend
-) -> None:
-    """Let the user's `torch.compile` backend compile the rewritten graph."""
-    with dispatcher.without_casting():
-        captured.can_fold = False
-        if snapshot is None:
-            captured.module.recompile()
-            captured.plain = backend(captured.module, examples)
-            return
-        constants = captured.constants(tuple(examples), snapshot, snapshot.folds)
-        given = [*(examples[place] for place in captured.split.kept), *map(dynamo.as_static_input, constants)]
-        captured.body = backend(fx.GraphModule(captured.module, captured.split.body), given)

@@ -4,27 +4,29 @@ Nothing guards such a graph, so it runs only if the user edits it. Where a symbo
 quietly differ from the model (hooks, custom backwards, constants drawn at random), this one refuses.
 """
 
-import contextlib
 import inspect
 import operator
-import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 
-from amp_fx.capture.standalone import HOLDER
 from amp_fx.compat import dispatcher, graphs, modules
 from amp_fx.compat.state import State
-from amp_fx.runtime import context
+from amp_fx.passes.lower import Lowered, Traced, lower
+from amp_fx.passes.regions import Site
+from amp_fx.passes.sharing import Form
+from amp_fx.passes.standalone import HOLDER
+from amp_fx.runtime import casts, context, module_regions
+from amp_fx.runtime.weights import Weights
+from amp_fx.support import copies, source
 
 
 class _Proxy(fx.Proxy):
     """Keeps in-place operators in place: `low += wide` stays low, where `low + wide` would not."""
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
 
@@ -49,7 +51,7 @@ class _Tracer(fx.Tracer):
         self._open: list[fx.Node] = []
         self._outer_grad: fx.Node | None = None
 
-    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+    def create_args_for_root(self, root_fn: object, is_module: bool, concrete_args: object = None) -> Any:
         # Optional arguments keep their defaults, so that `if mask is None` takes the right side.
         return self._call, [self.create_proxy("placeholder", name, (), {}) for name in self._required]
 
@@ -79,8 +81,8 @@ class _Tracer(fx.Tracer):
             self._record_state()
         target = graphs.safe_path(target) if kind in ("get_attr", "call_module") else target
         node = super().create_node(kind, target, args, kwargs, *rest, **options)
-        node.meta["stack_trace"] = "".join(traceback.format_stack(limit=12))
-        node.meta["custom"] = dict(graphs.annotations())
+        node.meta["stack_trace"] = source.stack_inside(trace)
+        node.meta["custom"] = graphs.annotations() | module_regions.annotations(context.current().scope)
         return node
 
     def _record_state(self) -> None:
@@ -102,8 +104,18 @@ class _Tracer(fx.Tracer):
             self.graph.call_function(graphs.SET_GRAD_ENABLED, (False,))
 
 
-def trace(model: nn.Module, target: Callable[..., Any], signature: inspect.Signature) -> tuple[fx.Graph, nn.Module]:
-    """The graph of `target`, and its constants. `model` is a scratch copy, inside a running call."""
+def scratch_copy(model: nn.Module) -> nn.Module:
+    """A copy to trace. Its parameters and buffers are never read, but its other tensors are really used."""
+    copy = copies.copy_model(model, share_memory=True)
+    for module in copy.modules():
+        vars(module).update({key: each.clone() for key, each in vars(module).items() if isinstance(each, torch.Tensor)})
+    return copy
+
+
+def trace(
+    model: nn.Module, target: Callable[..., object], signature: inspect.Signature, weights: Weights, widens: bool
+) -> tuple[Lowered, nn.Module]:
+    """The graph of `target` and its constants, from a scratch copy in a running call. `widens` is for its outputs."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     required = [each for each in signature.parameters.values() if each.default is each.empty]
     names = [each.name for each in required if each.kind in positional]
@@ -111,23 +123,22 @@ def trace(model: nn.Module, target: Callable[..., Any], signature: inspect.Signa
         raise NotImplementedError("it has hooks" if names else "all its arguments are optional")
     tracer = _Tracer(names, model.forward if target is model else target)
     randomness = torch.get_rng_state()
-    call = context.current()
-    assert call is not None
-    call.exporting = True
-    with torch.inference_mode(False), torch.enable_grad(), _refusing_custom_backwards():
+    site, rulebook = Site(State.current(), grad=True), context.current().rulebook
+    with torch.inference_mode(False), torch.enable_grad(), graphs.watching_autograd_functions(_refuse):
         graph = tracer.trace(model)
     if not torch.equal(randomness, torch.get_rng_state()):
         raise NotImplementedError("it draws random numbers that a trace would fix")
     if any(isinstance(value, fx.Proxy) for module in model.modules() for value in modules.own_values(module)):
         raise NotImplementedError("it stores a result on a module")
     graphs.forget_tracer(graph)
-    return graph, tracer.holder
+    output, named = graph.output_node(), weights.by_name()
+    if widens:
+        with graph.inserting_before(output):
+            wide = (torch.float32, rulebook.device)
+            output.args = fx.map_arg(output.args, lambda node: graph.call_function(casts.cast, (node, *wide)))
+    stored = {node: named[str(node.target)] for node in graph.find_nodes(op="get_attr") if node.target in named}
+    return lower(Traced(graph, model, site), rulebook, Form.SYMBOLIC, stored=stored), tracer.holder
 
 
-@contextlib.contextmanager
-def _refusing_custom_backwards() -> Iterator[None]:
-    def refuse(function: type, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"it calls the autograd function {function.__name__}")
-
-    with mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse)):
-        yield
+def _refuse(function: type) -> NoReturn:
+    raise NotImplementedError(f"it calls the autograd function {function.__name__}")

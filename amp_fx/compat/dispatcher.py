@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from amp_fx.compat.patches import Patch
+
 Op: TypeAlias = torch._ops.OpOverload
 OpPacket: TypeAlias = torch._ops.OpOverloadPacket
 HigherOrderOp: TypeAlias = torch._ops.HigherOrderOperator
@@ -123,8 +125,8 @@ def intercept(names: Iterable[str], kernel: Kernel) -> None:
         if not _libraries:
             _libraries["_"] = torch.library.Library("_", "IMPL")
             _libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
-            # Higher-order operators are dispatched in Python, which knows nothing of that fallback.
-            torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
+            if Patch.HIGHER_ORDER_KEYS.place is not None:
+                getattr(*Patch.HIGHER_ORDER_KEYS.place).append(_SPARE_KEY)
             for higher_order in torch._ops._higher_order_ops.values():
                 higher_order.fallthrough(_SPARE_KEY)
         for name in set(names) - _intercepted:
@@ -157,7 +159,7 @@ def _boxed(name: str, kernel: Kernel) -> Callable[..., Any]:
     return boxed
 
 
-def intercepting() -> AbstractContextManager[Any]:
+def intercepting() -> AbstractContextManager[object]:
     """Let this thread's operators reach the kernel given to `intercept`."""
     return _Intercepting()
 
@@ -174,12 +176,12 @@ class _Intercepting:
         _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, self._excluded)
 
 
-def without_casting() -> AbstractContextManager[Any]:
+def without_casting() -> AbstractContextManager[object]:
     """Switch off autocast, for every device, and interception."""
     return _C._ExcludeDispatchKeyGuard(_CASTING_KEYS)
 
 
-def without_interception() -> AbstractContextManager[Any]:
+def without_interception() -> AbstractContextManager[object]:
     """Leave operators to autocast alone."""
     return _C._ExcludeDispatchKeyGuard(_SPARE_KEYS)
 

@@ -2,58 +2,44 @@
 
 import contextlib
 import itertools
-import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
-from unittest import mock
+from typing import Any
 
 import torch
 import torch._dynamo
 from torch import fx
-from torch._dynamo import exc, trace_rules, utils
+from torch._dynamo import exc, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch._dynamo.variables.ctx_manager import AutocastModeVariable
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
-from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
-from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._dynamo.variables.base import (
+    AsPythonConstantNotImplementedError,
+    AttributeMutationExisting,
+    ValueMutationExisting,
+)
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
-from amp_fx.compat import guards, tensors
+from amp_fx.compat import mending, tensors
+from amp_fx.compat.dispatcher import Function
+from amp_fx.compat.failures import Cause, TraceFailure
+from amp_fx.compat.patches import DYNAMO_SETTINGS
 from amp_fx.compat.state import State
 
-Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 
-_CONFIG = {
-    "accumulated_recompile_limit": sys.maxsize,  # counted by the caller, for each model
-    "allow_rnn": True,
-    "allow_unspec_int_on_nn_module": True,  # or a step counter would need a graph for each value
-    "optimize_ddp": False,  # it would hand us the graph in pieces
-    "recompile_limit": sys.maxsize,
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-    "suppress_errors": False,
-    # Each of these would let a graph outlive a change: new defaults, a new hook, newly tied weights, `.double()`.
-    "skip_guards_on_constant_func_defaults": False,
-    "skip_nnmodule_hook_guards": False,
-    "skip_no_tensor_aliasing_guards_on_parameters": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "use_recursive_dict_tags_for_guards": False,
-}
+Outcome = ConvertFrameReturn
+
+_SETTINGS = {name: value for name, (value, _) in DYNAMO_SETTINGS.items()}
+# The errors by which Dynamo says that it cannot follow the code. Any other is a fault of its own.
+_REFUSALS = (
+    exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.UnsafeScriptObjectError,
+    ConstraintViolationError, GuardOnDataDependentSymNode,
+)  # fmt: skip
 _DEFAULT_RECOMPILE_LIMIT = 8
 _unique = itertools.count()
-
-
-class TraceFailure(Exception):
-    """Dynamo could not put a frame into one graph."""
-
-    def __init__(self, reason: str, stack: list[traceback.FrameSummary], is_graph_break: bool) -> None:
-        super().__init__(reason)
-        self.reason, self.stack = reason, stack
-        self.is_graph_break = is_graph_break  # if not, the code itself is likely to raise
 
 
 @dataclass(frozen=True)
@@ -61,50 +47,52 @@ class Frame:
     """A Python frame that is about to run, and for which Dynamo has no valid graph."""
 
     code: types.CodeType
-    locals: dict[str, Any]
-    _convert: Callable[[], Any]
+    locals: dict[str, object]
+    _convert: Callable[[], Outcome]
 
-    def trace(self, *, whole: bool) -> Any:
-        """Compile the frame. With `whole`, a graph break is a `TraceFailure`."""
-        # Where a break is allowed, it is the cheaper way to deal with values that depend on data.
-        config = _CONFIG | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
-        before, state, nesting = utils._get_error_on_graph_break(), State.current(), _autocast_nesting()
-        utils._set_error_on_graph_break(whole)
+    def trace(self, *, whole: bool) -> Outcome:
+        """Compile the frame. With `whole`, a graph break is a `TraceFailure`, as any other failure is."""
+        settings = _SETTINGS | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
+        layer = _layer_code(self.locals.get("self"))
         try:
             with (
-                torch._dynamo.config.patch(config),
-                _patched(),
-                guards.lean(),
-                self._even_if_a_layer(),
+                _breaks_as_errors(whole),
+                _same_autocast_afterwards(),
+                torch._dynamo.config.patch(settings),
+                mending.like_eager(layer if layer is self.code else None),
                 tensors.no_saved_tensor_hooks(),
             ):
                 return self._convert()
         except exc.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, TraceFailure):
-                raise error.inner_exception from error
             raise error.inner_exception from None
         except Exception as error:
             raise _failure(error) from error
-        finally:
-            utils._set_error_on_graph_break(before)
-            while _autocast_nesting() > nesting:  # some versions enter a marker that they then fail to trace
-                torch.autocast_decrement_nesting()
-            state.install(over=State.current())
 
-    @contextlib.contextmanager
-    def _even_if_a_layer(self) -> Iterator[None]:
-        """Dynamo passes over the `forward` of PyTorch's own layers, but those are where the casts are."""
-        check, is_layer = trace_rules.check, self.code is _layer_code(self.locals.get("self"))
-
-        def skips(code: Any, *args: Any, **kwargs: Any) -> bool:
-            return not (is_layer and code is self.code) and check(code, *args, **kwargs)
-
-        with mock.patch.object(trace_rules, "check", skips):
-            yield
-
-    def run_eagerly(self) -> Any:
+    def run_eagerly(self) -> Outcome:
         """Let the frame run as it is, this time."""
         return ConvertFrameReturn(apply_to_code=False)
+
+
+@contextlib.contextmanager
+def _breaks_as_errors(enabled: bool) -> Iterator[None]:
+    before = utils._get_error_on_graph_break()
+    utils._set_error_on_graph_break(enabled)
+    try:
+        yield
+    finally:
+        utils._set_error_on_graph_break(before)
+
+
+@contextlib.contextmanager
+def _same_autocast_afterwards() -> Iterator[None]:
+    """Some versions enter a marker that they then fail to trace."""
+    state, nesting = State.current(), _autocast_nesting()
+    try:
+        yield
+    finally:
+        while _autocast_nesting() > nesting:
+            torch.autocast_decrement_nesting()
+        state.install(over=State.current())
 
 
 def _autocast_nesting() -> int:
@@ -121,13 +109,13 @@ def offer_layers(model: torch.nn.Module) -> None:
         )
 
 
-def _layer_code(module: Any) -> types.CodeType | None:
+def _layer_code(module: object) -> types.CodeType | None:
     forward: Any = getattr(type(module), "forward", None)
     has_weights = isinstance(module, torch.nn.Module) and bool(vars(module).get("_parameters"))
     return forward.__code__ if has_weights and getattr(forward, "__module__", "").startswith("torch.nn.") else None
 
 
-def made_code(outcome: Any) -> bool:
+def made_code(outcome: Outcome) -> bool:
     """Whether `Frame.trace` compiled anything. It passes over frames that have nothing to do with tensors."""
     return outcome.guarded_code is not None
 
@@ -138,8 +126,17 @@ def _failure(error: Exception) -> TraceFailure:
     reason = (
         lines[0].rstrip(":") + explanation.removeprefix("Explanation").replace("e.g. ", "").split(". ")[0][:200]
     ).rstrip(".: ")
-    raises = isinstance(error, exc.TorchRuntimeError) or lines[0].startswith("Observed exception")
-    return TraceFailure(reason, list(getattr(error, "real_stack", None) or _traced_stack(error)), not raises)
+    return TraceFailure(_cause(error), reason, list(getattr(error, "real_stack", None) or _traced_stack(error)))
+
+
+def _cause(error: BaseException) -> Cause:
+    if isinstance(error, exc.TorchRuntimeError) or isinstance(error.__cause__, exc.ObservedException):
+        return Cause.RAISES
+    if not isinstance(error, _REFUSALS) and not isinstance(error.__context__, AsPythonConstantNotImplementedError):
+        return Cause.INTERNAL
+    while not isinstance(error, mending.ScriptBreak) and isinstance(error.__context__, exc.Unsupported):
+        error = error.__context__
+    return Cause.SCRIPT if isinstance(error, mending.ScriptBreak) else Cause.BREAK
 
 
 def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
@@ -148,41 +145,7 @@ def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
     return [each.frame_summary() for each in owners if isinstance(each, InstructionTranslatorBase)]
 
 
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    """For the length of one trace, mend the places where Dynamo and eager autocast do not agree."""
-    trace_backward, enter = AutogradFunctionApplyVariable.trace_backward_graph, AutocastModeVariable.enter
-    call_wrapper = WrapperUserFunctionVariable.call_function
-
-    def trace_backward_without_autocast(*args: Any, **kwargs: Any) -> Any:
-        """A custom backward runs after the call has ended."""
-        with State.current().off().installed():
-            return trace_backward(*args, **kwargs)
-
-    def enter_and_return_self(self: Any, *args: Any) -> Any:
-        """`with torch.autocast(...) as region` would give None."""
-        enter(self, *args)
-        return self
-
-    def call_unless_scripted(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Dynamo would inline the Python source, but TorchScript has autocast rules of its own."""
-        if isinstance(self.wrapper_obj, torch.jit.ScriptFunction) and State.current().enabled:
-            break_graph(f"{self.wrapper_obj.name} is a TorchScript function")
-        return call_wrapper(self, *args, **kwargs)
-
-    with (
-        mock.patch.object(AutogradFunctionApplyVariable, "trace_backward_graph", trace_backward_without_autocast),
-        # Some versions would clear the cache between two graphs, where our own casts do not hear of it.
-        mock.patch.dict(
-            trace_rules.get_torch_obj_rule_map(), {torch.clear_autocast_cache: TorchInGraphFunctionVariable}
-        ),
-        mock.patch.object(AutocastModeVariable, "enter", enter_and_return_self),
-        mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_scripted),
-    ):
-        yield
-
-
-def compiler(backend: Backend, on_frame: Callable[[Frame], Any]) -> Callable[[Any], Any]:
+def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable[[Function], Function]:
     """A decorator like `torch.compile`, which asks `on_frame` what to do with each new frame."""
     isolation = {"isolate_recompiles": True} if _can_isolate() else {}
     context: Any = torch._dynamo.optimize(backend, **isolation)
@@ -190,7 +153,7 @@ def compiler(backend: Backend, on_frame: Callable[[Frame], Any]) -> Callable[[An
         return context
     convert = context.callback
 
-    def callback(frame: Any, *rest: Any) -> Any:
+    def callback(frame: types.FrameType, *rest: object) -> Outcome:
         return on_frame(Frame(frame.f_code, frame.f_locals, lambda: convert(frame, *rest)))
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
@@ -199,7 +162,7 @@ def compiler(backend: Backend, on_frame: Callable[[Frame], Any]) -> Callable[[An
     return context
 
 
-def one_at_a_time() -> contextlib.AbstractContextManager[Any]:
+def one_at_a_time() -> contextlib.AbstractContextManager[object]:
     """Dynamo's own lock, which also protects what we patch while it traces."""
     return torch._dynamo.convert_frame.compile_lock
 
@@ -208,7 +171,7 @@ def _can_isolate() -> bool:
     return hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
 
 
-def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+def fresh_copy(function: Callable[..., object]) -> Callable[..., object]:
     """The same function, but one of which Dynamo remembers nothing: no graphs, and no sizes."""
     code = function.__code__.replace(co_filename=f"<amp_fx entry {next(_unique)}>")
     return types.FunctionType(code, function.__globals__, function.__name__)
@@ -220,17 +183,12 @@ def recompile_limit(default: int) -> int:
     return default if limit == _DEFAULT_RECOMPILE_LIMIT else limit
 
 
-def break_graph(reason: str) -> NoReturn:
-    """End the graph before the call that Dynamo is evaluating."""
-    raise exc.Unsupported(reason)
-
-
 def ends_in_break() -> bool:
     """Whether the graph that a backend is being given stops short of the end of its frame."""
     return InstructionTranslator.current_tx().output.compile_subgraph_reason.graph_break
 
 
-def objects_with_side_effects() -> list[Any] | None:
+def objects_with_side_effects() -> list[object] | None:
     """The plain objects whose attributes this frame sets, or None if it changes anything else."""
     effects = InstructionTranslator.current_tx().output.side_effects
     existing = (AttributeMutationExisting, ValueMutationExisting)
@@ -254,7 +212,7 @@ def stands_for_number(placeholder: fx.Node) -> bool:
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
-def as_static_input(value: Any) -> Any:
+def as_static_input(value: object) -> object:
     """A fake of `value`, with which to add an input to the graph that is being compiled."""
     mode = torch._guards.TracingContext.get().fake_mode
     assert mode is not None

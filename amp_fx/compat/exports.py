@@ -3,21 +3,73 @@
 import contextlib
 import inspect
 import logging
+import operator
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from amp_fx.compat import graphs, tensors
+from amp_fx.compat import graphs, overlay, sizes, tensors
 from amp_fx.compat.dispatcher import Op
+from amp_fx.compat.patches import Patch
+
+AT_LEAST_TWO = "amp_fx.at_least_two"  # the key under which such a check has its message
 
 
-def tracer() -> Any:
-    """The tracer of `torch.export`, if that is running this thread's code."""
-    mode = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
-    return getattr(mode, "tracer", None)
+class Tracer(Protocol):
+    """What we use of the tracer of `torch.export`."""
+
+    graph: fx.Graph
+    root: torch.nn.Module
+    tensor_tracker: Any
+
+
+def is_tracing() -> bool:
+    """Whether `torch.export` is running this thread's code."""
+    return torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def tracer() -> Tracer:
+    """The tracer, while it `is_tracing`."""
+    return torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY).tracer
+
+
+def on_each_node(tracer: Tracer, visit: Callable[[fx.Node], None]) -> contextlib.AbstractContextManager[None]:
+    """Show `visit` each node that `tracer` makes."""
+    create = tracer.create_node  # type: ignore[attr-defined]
+
+    def create_node(*args: object, **kwargs: object) -> fx.Node:
+        visit(node := create(*args, **kwargs))
+        return node
+
+    return overlay.replaced(tracer, "create_node", lambda _: create_node)
+
+
+@contextlib.contextmanager
+def watching_gradients() -> Iterator[list[str]]:
+    """Collect what the traced code asks of autograd, and the tracer does not record."""
+    lost: list[str] = []
+
+    def note(what: str) -> None:
+        if torch.is_grad_enabled():
+            lost.append(what)
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+            if function is torch.Tensor.register_hook:
+                note("a gradient hook")
+            elif not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():  # as for `cond`
+                lost.append("a block under inference_mode")
+            return function(*args, **kwargs or {})
+
+    def applied(function: type) -> None:
+        is_hook = function is torch.nn.modules._functions.BackwardHookFunction
+        note("a backward hook" if is_hook else f"the custom backward of {function.__name__}")
+
+    with graphs.watching_autograd_functions(applied), Watcher():
+        yield lost
 
 
 def is_caller() -> bool:
@@ -37,7 +89,7 @@ def onednn(enabled: bool) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
-def follow_replacements(tracer: Any) -> None:
+def follow_replacements(tracer: Tracer) -> None:
     """Point the tensors that `tracer` tracks at the nodes that now compute them."""
     for tracked in list(tracer.tensor_tracker.values()):
         while isinstance(successor := graphs.replacement_of(tracked.proxy.node), fx.Node):
@@ -72,15 +124,20 @@ def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
             each.recompile()
     for refusing in ("train", "eval"):
         vars(module).pop(refusing, None)
-    return module.train(any(map(_is_in_training_mode, module.graph.nodes)))
+    return module.train(any(map(is_in_training_mode, module.graph.nodes)))
 
 
-def _is_in_training_mode(node: fx.Node) -> bool:
+def is_in_training_mode(node: fx.Node) -> bool:
+    """Whether `node` drops values or updates statistics, as it would not after `eval()`."""
     if not isinstance(node.target, Op):
         return False
     names = (argument.name for argument in node.target._schema.arguments)
     named = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return bool((named.get("train") and named.get("p", 1)) or (named.get("training") and named.get("running_mean")))
+    return bool(
+        named.get("dropout_p")
+        or (named.get("train") and named.get("p", 1))
+        or (named.get("training") and named.get("running_mean"))
+    )
 
 
 def argument_names(unlifted: fx.GraphModule) -> list[str]:
@@ -96,9 +153,48 @@ def drop_provenance(program: torch.export.ExportedProgram) -> None:
                 node.meta.pop(key, None)
 
 
-def add_assertion(node: fx.Node, relation: Any, value: Any, message: str) -> None:
-    """Add a check that Python and TorchScript can both run."""
-    node.graph.call_function(torch._assert, (node.graph.call_function(relation, (node, value)), message))
+def user_inputs(program: torch.export.ExportedProgram) -> list[fx.Node]:
+    """The placeholder for each leaf of the call's arguments."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def takes(node: fx.Node, name: str) -> bool:
+    """Whether `node` calls an operator that has this keyword argument."""
+    arguments = node.target._schema.arguments if isinstance(node.target, Op) else ()
+    return any(each.name == name and each.kwarg_only for each in arguments)
+
+
+def require_at_least_two(program: torch.export.ExportedProgram, given: fx.Node, dim: int) -> None:
+    """Add a check on a dynamic size, which the program's own range for it would let pass."""
+    size, message = graphs.value_of(given).shape[dim], f"{given.name} must have size at least 2 in dimension {dim}"
+    found = _prepend(program, given, torch.ops.aten.sym_size.int, (given, dim), size)
+    holds = _prepend(program, found, operator.ge, (found, 2), size >= 2)
+    _prepend(program, holds, torch.ops.aten._assert_scalar.default, (holds, message), None).meta[AT_LEAST_TWO] = message
+    program.graph_module.recompile()
+
+
+def require_dtypes(program: torch.export.ExportedProgram) -> None:
+    """Add a check on the dtype of each floating input, since the casts in the graph are for that one."""
+    for given in user_inputs(program):
+        if isinstance(value := graphs.value_of(given), torch.Tensor) and value.is_floating_point():
+            check = _prepend(program, given, torch.ops.aten._assert_tensor_metadata.default, (given,), None)
+            check.kwargs = {"dtype": value.dtype}
+    program.graph_module.recompile()
+
+
+def _prepend(
+    program: torch.export.ExportedProgram, after: fx.Node, target: Any, args: tuple[Any, ...], value: object
+) -> fx.Node:
+    with program.graph.inserting_after(max(after, *program.graph.find_nodes(op="placeholder"))):
+        node = program.graph.call_function(target, args)
+    node.meta["val"] = value
+    return node
+
+
+def on_tracing_path() -> contextlib.AbstractContextManager[None]:
+    """Let a real call take the path that a model takes while it is exported."""
+    return Patch.IS_COMPILING.applied(lambda _: True)
 
 
 def make_scriptable(node: fx.Node) -> None:
@@ -130,11 +226,9 @@ def quiet_logs() -> Iterator[None]:
 def dynamic_shapes_of(program: torch.export.ExportedProgram, module: torch.nn.Module) -> Any:
     """The `dynamic_shapes` with which `module` gets the dynamic sizes that `program` has."""
     args, kwargs = program.example_inputs
-    values = {node.name: graphs.value_of(node) for node in program.graph.find_nodes(op="placeholder")}
-    specs = [each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
     shapes = torch.export.ShapesCollection()
-    for spec, example in zip(specs, tensors.tree_leaves((args, kwargs)), strict=True):
+    for node, example in zip(user_inputs(program), tensors.tree_leaves((args, kwargs)), strict=True):
         if isinstance(example, torch.Tensor):
-            sizes = enumerate(values[spec.arg.name].shape)
-            shapes[example] = {dim: torch.export.Dim.AUTO for dim, size in sizes if tensors.fixed_number(size) is None}
+            traced = enumerate(graphs.value_of(node).shape)
+            shapes[example] = {dim: torch.export.Dim.AUTO for dim, size in traced if sizes.fixed_number(size) is None}
     return shapes.dynamic_shapes(module, args, kwargs)

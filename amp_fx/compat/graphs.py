@@ -5,15 +5,17 @@ import copy
 import functools
 import operator
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
-from unittest import mock
+from pathlib import Path
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, tensors
 from amp_fx.compat.dispatcher import Function, HigherOrderOp
+from amp_fx.compat.patches import Patch
 
 ENTER_AUTOCAST: Callable[..., Any] = torch.amp._enter_autocast
 EXIT_AUTOCAST: Callable[..., Any] = torch.amp._exit_autocast
@@ -21,7 +23,17 @@ IS_AUTOCAST_AVAILABLE: Callable[..., Any] = torch._C._is_autocast_available
 SET_GRAD_ENABLED: Callable[..., Any] = torch._C._set_grad_enabled
 ENTER_INFERENCE: Callable[..., Any] = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE: Callable[..., Any] = torch.autograd.grad_mode._exit_inference_mode
+ASSERT: Callable[..., None] = torch._assert
+ASSERTIONS = (ASSERT, torch.ops.aten._assert_scalar.default, torch.ops.aten._assert_tensor_metadata.default)
 TO_COPY: Any = torch.ops.aten._to_copy.default
+
+ORIGIN_KEYS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+TRACER_KEYS = {
+    *ORIGIN_KEYS, "creation_timestamp", "example_value", "from_node", "grapharg", "is_wrapped", "original_aten",
+    "seq_nr", "tensor_dict", "tensor_meta", "unbacked_bindings", "val",
+}  # fmt: skip
+
+_watchers: dict[int, list[Callable[[type], None]]] = {}  # by thread
 
 
 def value_of(node: fx.Node) -> Any:
@@ -29,7 +41,32 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-def set_value(node: fx.Node, value: Any, *, like: fx.Node) -> None:
+def values_in(arguments: object, value: Callable[[fx.Node], object] = value_of) -> Any:
+    """`arguments`, with each node replaced by its value."""
+    return fx.map_arg(arguments, value)  # type: ignore[arg-type, type-var]
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    """The fake tensors in the value of `node`."""
+    return tensors.tensors_in(value_of(node))
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether `node` is an operator that writes to an argument."""
+    return isinstance(node.target, dispatcher.Op) and node.target._schema.is_mutable
+
+
+def base_of(tensor: fx.Proxy) -> fx.Proxy:
+    """A node for what `tensor` is a view of, which is None unless it is one."""
+    return tensor._base
+
+
+def storages_of(node: fx.Node) -> set[int]:
+    """The memory that the value of `node` is in."""
+    return set(map(tensors.storage_id, tensors_of(node)))
+
+
+def set_value(node: fx.Node, value: object, *, like: fx.Node) -> None:
     """Record a new node's fake value under the key that `like` uses."""
     node.meta["example_value" if "example_value" in like.meta else "val"] = value
 
@@ -59,6 +96,19 @@ def subgraphs(node: fx.Node, owner: torch.nn.Module) -> list[fx.GraphModule]:
     return [each for each in found if isinstance(each, fx.GraphModule)]
 
 
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """The nodes of `module` and of its subgraphs."""
+    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+
+
+def with_graph(owner: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """A module that runs `graph`: `owner` itself, with what Dynamo has noted on it, if that is its graph."""
+    if not isinstance(owner, fx.GraphModule) or owner.graph is not graph:
+        return fx.GraphModule(owner, graph)
+    owner.recompile()
+    return owner
+
+
 def checkpoint_context(body: fx.GraphModule) -> Callable[..., Any] | None:
     """The `context_fn` of a selective checkpoint, which Dynamo moves onto the subgraph."""
     return body.meta.get("_checkpoint_context_fn")
@@ -75,19 +125,12 @@ def module_stack(node: fx.Node) -> list[tuple[int | None, str]]:
     return [(int(key) if key.isdigit() and key != path else None, path) for key, path in keys]
 
 
-@contextlib.contextmanager
-def annotating(keys: Iterable[str]) -> Iterator[None]:
-    """Put these annotations on the nodes that a tracer other than Dynamo makes."""
-    with fx.traceback.preserve_node_meta(), fx.traceback.annotate(dict.fromkeys(keys, True)):
-        yield
-
-
 def annotations(node: fx.Node | None = None) -> dict[str, Any]:
     """What `torch.fx.traceback.annotate` has put on `node`, or would put on the next one."""
     return (fx.traceback.get_current_meta() if node is None else node.meta).get("custom", {})
 
 
-def generate(graph: fx.Graph) -> tuple[Any, Callable[..., Any]]:
+def generate(graph: fx.Graph) -> tuple[fx.graph.PythonCode, Callable[..., Any]]:
     """The Python code for `graph`, and the function `forward(self, ...)` that it defines."""
     code = graph.python_code(root_module="self")
     namespace = dict(code.globals)
@@ -117,10 +160,27 @@ def cuda_regions_as_written() -> Iterator[None]:
     """Keep `torch.autocast("cuda")` from switching itself off on a host that has no GPU."""
     with contextlib.ExitStack() as patches:
         if not torch.cuda.is_available():
-            patch = mock.patch.object
-            patches.enter_context(patch(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
-            patches.enter_context(patch(torch.cuda, "is_bf16_supported", lambda *args, **kwargs: True))
+            patches.enter_context(Patch.CUDA_AVAILABLE.applied(lambda _: lambda: False))
+            patches.enter_context(Patch.CUDA_BFLOAT16.applied(lambda _: lambda *args, **kwargs: True))
         yield
+
+
+@contextlib.contextmanager
+def watching_autograd_functions(seen: Callable[[type], None]) -> Iterator[None]:
+    """Tell `seen` of each autograd function that this thread applies."""
+
+    def apply(function: type, *args: object, **kwargs: object) -> object:
+        for watcher in _watchers.get(threading.get_ident(), ()):
+            watcher(function)
+        return vars(torch._C._FunctionBase)["apply"](function, *args, **kwargs)
+
+    watchers = _watchers.setdefault(threading.get_ident(), [])
+    watchers.append(seen)
+    try:
+        with Patch.AUTOGRAD_FUNCTION.applied(lambda _: classmethod(apply)):
+            yield
+    finally:
+        watchers.pop()
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -157,8 +217,15 @@ def retarget(node: fx.Node, function: Callable[..., Any]) -> None:
     table.insert(node)
 
 
-def note_replacement(node: fx.Node, result: Any) -> None:
-    """A tracer that is still running may hold `node`; it must move on to `result`."""
+def replace(node: fx.Node, result: Any) -> None:
+    """Let `result` take the place of `node`, also for a tracer that is still running and may hold it."""
+    node.replace_all_uses_with(result)
+    note_replacement(node, result)
+    node.graph.erase_node(node)
+
+
+def note_replacement(node: fx.Node, result: object) -> None:
+    """Tell a tracer that is still running to move on from `node` to `result`."""
     node.meta["amp_fx.replaced_by"] = result
 
 
@@ -209,18 +276,17 @@ class LazyGraphModule(fx.GraphModule):
         return self.code
 
 
+def has_own_graph(module: object) -> TypeGuard[fx.GraphModule]:
+    """Whether `module` is a GraphModule that simply runs its graph."""
+    return isinstance(module, fx.GraphModule) and not isinstance(module, LazyGraphModule)
+
+
 def copy_of(graph: fx.Graph) -> fx.Graph:
     """A graph with nodes of its own, and the same targets and metadata."""
     copied = fx.Graph()
     copied.output(copied.graph_copy(graph, {}))
     copied.set_codegen(copy.deepcopy(graph._codegen))
     return copied
-
-
-def inherit_origin(node: fx.Node, original: fx.Node) -> None:
-    """Say that `node` comes from the same module and source line as `original`."""
-    keys = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
-    node.meta.update({key: original.meta[key] for key in keys if key in original.meta})
 
 
 def get_attr(graph: fx.Graph, path: str) -> fx.Node:
@@ -243,17 +309,23 @@ class _Name(str):
         return self.encode("unicode_escape").decode().replace('"', '\\"') if not self.isidentifier() else str(self)
 
 
-def index(graph: fx.Graph, node: fx.Node, path: Sequence[Any]) -> fx.Node:
+def index(graph: fx.Graph, node: fx.Node, path: Sequence[Any], name: str | None = None) -> fx.Node:
     """Nodes that follow a pytree key path into the value of `node`."""
     for key in path:
-        if hasattr(key, "name"):
-            node = graph.call_function(getattr, (node, key.name))
-        else:
-            node = graph.call_function(operator.getitem, (node, key.idx if hasattr(key, "idx") else key.key))
+        function = getattr if hasattr(key, "name") else operator.getitem
+        step = key.name if hasattr(key, "name") else key.idx if hasattr(key, "idx") else key.key
+        node = graph.create_node("call_function", function, (node, step), name=name)
     return node
 
 
-def import_lines(code: Any) -> list[str]:
+def import_lines(code: fx.graph.PythonCode) -> list[str]:
     """The imports that the source from `Graph.python_code` needs, without those that it never uses."""
     used = {name: value for name, value in code.globals.items() if re.search(rf"(?<![\w.]){name}\b(?! ?=)", code.src)}
     return fx.graph_module._format_import_block(used, torch.package.sys_importer).splitlines()
+
+
+def write_folder(module: fx.GraphModule, folder: Path, name: str) -> None:
+    """`GraphModule.to_folder`, which by itself imports nothing but torch."""
+    module.to_folder(folder, name)
+    file = folder / "module.py"
+    file.write_text("\n".join([*import_lines(module.recompile()), file.read_text()]))

@@ -1,9 +1,5 @@
 """Dynamo's guards, without those that cannot change a result. Each one is checked at every call."""
 
-import contextlib
-from collections.abc import Iterator
-from unittest import mock
-
 from torch._dynamo import guards
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -19,15 +15,3 @@ def drop_idle_hook_guards(needs_grad: bool) -> None:
         never_runs = not needs_grad and guard.name.endswith(("._backward_hooks", "._backward_pre_hooks"))
         if describes_no_hook or never_runs:
             installed.discard(guard)
-
-
-@contextlib.contextmanager
-def lean() -> Iterator[None]:
-    """For the length of one trace."""
-    with (
-        # A later `mark_dynamic` would only ask for another graph with the same results.
-        mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None, create=True),
-        # Dynamo times each new set of guards for its logs, which is an eighth of a small capture.
-        mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True),
-    ):
-        yield

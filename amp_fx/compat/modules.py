@@ -3,23 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
-import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to this attribute where it is set
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-NON_REENTRANT_CHECKPOINT = (
-    vars(torch.utils.checkpoint),
-    f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
-)
-REENTRANT_CHECKPOINT = (vars(torch.utils.checkpoint), "CheckpointFunction")
-FAST_PATH_SWITCH = (vars(torch.backends.mha), "_is_fastpath_enabled")
 
 
 @functools.partial(dispatcher.untraced, callees=False)
@@ -35,14 +26,26 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def tensor_slots(root: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+def tensor_slots(root: nn.Module, *, remove_duplicate: bool = True) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each place that holds a parameter, buffer or tensor attribute: its path, dictionary and key."""
-    for prefix, module in root.named_modules():
+    for prefix, module in root.named_modules(remove_duplicate=remove_duplicate):
         for holder in (module._parameters, module._buffers, vars(module)):
             if isinstance(holder, dict):  # a ScriptModule keeps its tensors in C++
                 for key, value in holder.items():
                     if isinstance(value, Tensor):
                         yield f"{prefix}.{key}" if prefix else key, holder, key
+
+
+def assign(root: nn.Module, path: str, value: object) -> None:
+    """Put a parameter, a buffer or a module at `path`, with empty modules on the way."""
+    *parents, leaf = path.split(".")
+    for parent in parents:
+        root = root._modules.setdefault(parent, nn.Module())  # type: ignore[assignment]
+    is_buffer = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+    holder: dict[str, Any] = (
+        root._buffers if is_buffer else root._parameters if isinstance(value, Tensor) else root._modules
+    )
+    holder[leaf] = value
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -51,6 +54,18 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return inspect.signature(function)
     except (TypeError, ValueError):
         return None
+
+
+def positional_names(function: Callable[..., object]) -> list[str]:
+    """The names of the parameters that can be passed by position."""
+    signature = signature_of(function)
+    parameters = signature.parameters.values() if signature else ()
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def training_flags(model: nn.Module) -> list[bool]:
+    """The mode of each module."""
+    return [module.training for module in model.modules()]
 
 
 def own_values(module: nn.Module) -> list[Any]:
@@ -78,13 +93,18 @@ class Delegate(nn.Module):
     def _owner(self) -> nn.Module:
         raise NotImplementedError
 
-    def _converted(self) -> None:
-        """Called after `.to()` and its like."""
+    def _change(self, change: Callable[[], object], convert: Callable[[Tensor], Tensor] | None = None) -> object:
+        raise NotImplementedError
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._owner()._apply(*args, **kwargs)
-        self._converted()
+    def _readable(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool) -> Self:
+        self._change(lambda: self._owner()._apply(fn, *args, **kwargs), fn)
         return self
+
+    def _named_members(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._readable(each)) for name, each in super()._named_members(*args, **kwargs))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._owner()._load_from_state_dict(*args, **kwargs)

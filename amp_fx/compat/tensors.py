@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
+    KeyPath,
     TreeSpec,
     keystr,
     tree_flatten,
@@ -20,6 +21,7 @@ from torch.utils._pytree import (
 )
 
 __all__ = [
+    "KeyPath",
     "TorchDispatchMode",
     "TreeSpec",
     "is_fake",
@@ -35,7 +37,7 @@ __all__ = [
 _C: Any = torch._C
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     """The tensors in nested containers."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -63,20 +65,31 @@ def storage_id(tensor: Tensor) -> int:
         return 0
 
 
-def share_memory(value: Any, tensor: Tensor) -> bool:
+def storage_bytes(tensor: Tensor) -> int:
+    """The size of the memory that `tensor` keeps alive."""
+    return example_number(tensor.untyped_storage().nbytes() if storage_id(tensor) else tensor.numel() * tensor.itemsize)
+
+
+def has_fixed_shape(value: object) -> bool:
+    """Whether `value` is a tensor with no symbolic size."""
+    return isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
+
+
+def share_memory(value: object, tensor: Tensor) -> bool:
     """Whether `value` is known to be `tensor`, or a view of the same memory."""
     return isinstance(value, Tensor) and storage_id(value) == storage_id(tensor) != 0
 
 
-def leaves_behind(tensor: Tensor) -> list[Tensor]:
-    """The tensors whose `grad` a backward pass from `tensor` would add to."""
+def leaves_behind(*outputs: Tensor) -> list[Tensor]:
+    """The tensors whose `grad` a backward pass from `outputs` would add to."""
     seen: set[Any] = set()
-    pending = [tensor.grad_fn]
+    pending = [each.grad_fn for each in outputs]
     while pending:
         if (node := pending.pop()) not in seen and node is not None:
             seen.add(node)
             pending += [successor for successor, _ in node.next_functions]
-    return [node.variable for node in seen if isinstance(node, _C._functions.AccumulateGrad)]
+    reached = [node.variable for node in seen if isinstance(node, _C._functions.AccumulateGrad)]
+    return reached + [each for each in outputs if each.is_leaf]
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -111,7 +124,7 @@ def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
 
 
-def fake_mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
+def fake_mode_of(tensor: Tensor) -> AbstractContextManager[object]:
     """The mode that a fake tensor belongs to."""
     from torch._guards import detect_fake_mode
 
@@ -131,27 +144,12 @@ def example_number(number: Any) -> Any:
     return node.pytype(known.xreplace(guesses))
 
 
-def fixed_number(size: int | torch.SymInt) -> int | None:
-    """The value of a size, unless it can vary."""
-    return size if isinstance(size, int) else size.node.maybe_as_int()
-
-
-def size_limits(size: int | torch.SymInt) -> tuple[int | None, int | None]:
-    """The least and the greatest value that a traced graph holds for, where the model has set one."""
-    if (fixed := fixed_number(size)) is not None:
-        return fixed, fixed
-    node: Any = size.node  # type: ignore[union-attr]
-    bounds = node.shape_env.bound_sympy(node.expr)
-    is_limited = bounds.upper < 2**31 - 1  # kernels ask about the limits of their index types
-    return int(bounds.lower) if bounds.lower > 2 else None, int(bounds.upper) if is_limited else None
-
-
-def python_dispatcher() -> AbstractContextManager[Any]:
+def python_dispatcher() -> AbstractContextManager[object]:
     """Prefer PyTorch's Python kernels, which cope with symbolic sizes."""
     return _C._EnablePythonDispatcher()
 
 
-def cpp_dispatcher() -> AbstractContextManager[Any]:
+def cpp_dispatcher() -> AbstractContextManager[object]:
     """Use the kernels that eager mode uses."""
     return _C._DisablePythonDispatcher()
 

@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import fx
 
 from amp_fx.export import onnx_file, python_folder, torch_files, tracing
-from amp_fx.module.mixed import viewer_of
+from amp_fx.export.tracing import Shapes, Trace
 from amp_fx.support import atomic
-from amp_fx.support.batches import Batch
+from amp_fx.support.batches import Inputs, Keywords
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
 
 
@@ -20,7 +18,7 @@ from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggest
 class Format:
     """How one kind of file is made."""
 
-    write: Callable[[torch.export.ExportedProgram, Path], None]
+    write: Callable[[Trace, Path], None]
     suffixes: tuple[str, ...] = ()
     is_folder: bool = False
     keeps_grad: bool = False
@@ -41,9 +39,9 @@ def export(
     mixed: fx.GraphModule,
     path: str | os.PathLike[str],
     *,
-    example_inputs: Any = None,
-    example_kwargs: Any = None,
-    dynamic_shapes: Any = None,
+    example_inputs: Inputs = None,
+    example_kwargs: Keywords = None,
+    dynamic_shapes: Shapes = None,
     format: str | None = None,
 ) -> Path:
     """Write `mixed` to a file that runs without amp_fx and without autocast, and return its path.
@@ -62,18 +60,16 @@ def export(
         >>> torch.export.load(path).module()(torch.randn(5, 4)).dtype
         torch.bfloat16
     """
-    viewer, destination = viewer_of(mixed), atomic.as_path(path)
+    destination = atomic.as_path(path)
+    example = tracing.example_for(mixed, example_inputs, example_kwargs)
     name, chosen = choose_format(destination, format)
     chosen.check_replaceable(destination)
-    example = Batch.of_examples(example_inputs, example_kwargs) or viewer.program.example
-    if example is None:
-        raise ArgumentError("export needs example_inputs or example_kwargs, since transform was given none.")
-    example.check_fits(viewer.program.forward, "example_inputs")
     with atomic.staged(destination, folder=chosen.is_folder) as scratch:
-        with torch.inference_mode(False), torch.set_grad_enabled(chosen.keeps_grad and viewer.program.snapshot is None):
-            program = tracing.trace(mixed, example, dynamic_shapes, chosen.needs_one_dtype)
+        trace = tracing.trace(
+            mixed, example, dynamic_shapes, keeps_grad=chosen.keeps_grad, needs_one_dtype=chosen.needs_one_dtype
+        )
         try:
-            chosen.write(program, scratch)
+            chosen.write(trace, scratch)
         except (AmpFxError, OSError):
             raise
         except Exception as error:

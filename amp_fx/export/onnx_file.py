@@ -1,14 +1,13 @@
 """ONNX, through PyTorch's exporter."""
 
 import importlib
-import operator
 import warnings
 from pathlib import Path
 
 import torch
 
-from amp_fx.compat import exports, graphs, tensors
-from amp_fx.export.plain import size_conditions
+from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.export.tracing import Trace
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 
@@ -26,10 +25,12 @@ def check_available() -> None:
             ) from None
 
 
-def write(program: torch.export.ExportedProgram, path: Path) -> None:
+def write(trace: Trace, path: Path) -> None:
     """Write one file, or beyond 2 GB two, and check it."""
     import onnx
 
+    program = trace.exported
+    exports.drop_provenance(program)
     _warn_of_size_limits(program)
     values = tensors.tensors_in([graphs.value_of(node) for node in program.graph.nodes])
     opset = _BFLOAT16_OPSET if any(each.dtype == torch.bfloat16 for each in values) else None
@@ -45,12 +46,10 @@ def write(program: torch.export.ExportedProgram, path: Path) -> None:
 
 
 def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:
-    limits = [
-        f"{node.name} {wording}"
-        for node in program.graph.find_nodes(op="placeholder")
-        if isinstance(value := graphs.value_of(node), torch.Tensor)
-        for relation, _, _, wording in size_conditions(value)
-        if relation is not operator.eq
-    ]
+    limits = [node.meta[exports.AT_LEAST_TWO] for node in program.graph.nodes if exports.AT_LEAST_TWO in node.meta]
+    for node in exports.user_inputs(program):
+        for dim, (least, most) in enumerate(map(sizes.limits, getattr(graphs.value_of(node), "shape", ()))):
+            bounds = [(words, each) for words, each in (("least", least), ("most", most)) if each and least != most]
+            limits += [f"{node.name} must have size at {words} {each} in dimension {dim}" for words, each in bounds]
     if limits:
         source.warn(f"The file holds only for some sizes, which ONNX cannot check: {'; '.join(limits)}.")

@@ -1,93 +1,87 @@
-"""An exported program as an ordinary graph, for the formats that are source code."""
+"""An exported program as an ordinary GraphModule, which takes the model's arguments and checks them."""
 
-import operator
+import keyword
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs, tensors
+from amp_fx.compat import exports, graphs, modules, tensors
+from amp_fx.export.tracing import Trace
+from amp_fx.passes import checks
 
-
-@dataclass(frozen=True)
-class Plain:
-    """`graph` takes the model's arguments and checks them. `attributes` has all that it reads."""
-
-    graph: fx.Graph
-    attributes: dict[str, Any]
+_TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 
-def plain(program: torch.export.ExportedProgram) -> Plain:
-    """Inputs that were fixed at export become assertions."""
-    module = program.module(check_guards=False)
-    graphs.drop_metadata_assertions(module.graph.nodes)
-    graph, attributes = fx.Graph(), {}
-    args, kwargs = program.example_inputs
-    names = exports.argument_names(module)
-    given = ([_placeholder(graph, name, value) for name, value in zip(names, args, strict=False)],
-             {name: _placeholder(graph, name, value) for name, value in kwargs.items()})  # fmt: skip
-    paths, _ = tensors.tree_flatten_with_path((args, kwargs))
-    copies: dict[fx.Node, Any] = {}
-    for node, (path, example) in zip(module.graph.find_nodes(op="placeholder"), paths, strict=True):
-        copies[node] = graphs.index(graph, path[1].get(path[0].get(given)), path[2:])
-        _assert_fits(graph, copies[node], node.name, graphs.value_of(node), example)
-    safe = _safe_paths()
-    for node in module.graph.nodes:
+def module_of(trace: Trace) -> fx.GraphModule:
+    """It holds the model's own tensors, under their own names where those can stand in code."""
+    exported, model = trace.exported, trace.source.model
+    unlifted = exported.module(check_guards=False)
+    for each in unlifted.modules():
+        if isinstance(each, fx.GraphModule):
+            graphs.drop_metadata_assertions(each.graph.nodes)
+    graph, root = fx.Graph(), nn.Module()
+    copies, examples = _arguments(graph, unlifted, exported)
+    own = {name: holder[key] for name, holder, key in modules.tensor_slots(model, remove_duplicate=False)}
+    paths: dict[str, str] = {}
+    for node in unlifted.graph.nodes:
         if node.op == "get_attr" and node.users:
-            attributes[safe(node.target)] = graphs.attribute(module, node.target)
-            copies[node] = graph.create_node("get_attr", safe(node.target))
+            name = str(node.target)
+            path = paths.setdefault(name, _safe_path(name, len(paths)))
+            modules.assign(root, path, own[name] if name in own else graphs.attribute(unlifted, name))
+            copies[node] = graph.create_node("get_attr", path)
+            copies[node].meta = dict(node.meta)
         elif node.op == "output":
             leaves = fx.map_arg(node.args[0], copies.__getitem__)
-            graph.output(tensors.tree_unflatten(leaves, program.call_spec.out_spec))
+            graph.output(tensors.tree_unflatten(leaves, exported.call_spec.out_spec))  # type: ignore[arg-type]
         elif node.op == "call_function":
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].type = None
-    return Plain(graph, attributes)
+    checks.check_inputs(graph, examples)
+    root.training = model.training
+    return fx.GraphModule(root, graph, type(model).__name__ + "Graph")
 
 
-def _placeholder(graph: fx.Graph, name: str, example: Any) -> fx.Node:
+def _arguments(
+    graph: fx.Graph, unlifted: fx.GraphModule, exported: torch.export.ExportedProgram
+) -> tuple[dict[fx.Node, fx.Node], dict[fx.Node, object]]:
+    """The new node for each flattened input, and what each new placeholder was traced with."""
+    flat = unlifted.graph.find_nodes(op="placeholder")
+    leaves, tree = tensors.tree_flatten(exported.example_inputs)
+    traced = [
+        leaf if graphs.value_of(node) is None else graphs.value_of(node)
+        for node, leaf in zip(flat, leaves, strict=True)
+    ]
+    args, kwargs = tensors.tree_unflatten(traced, tree)
+    names = exports.argument_names(unlifted)
+    given = (
+        [_placeholder(graph, name) for name in names[: len(args)]],
+        {name: _placeholder(graph, name) for name in kwargs},
+    )
+    examples = dict(zip(graph.find_nodes(op="placeholder"), (*args, *kwargs.values()), strict=True))
+    copies = {}
+    for node, (path, value) in zip(flat, tensors.tree_flatten_with_path((args, kwargs))[0], strict=True):
+        group, name, *rest = path
+        copies[node] = graphs.index(graph, name.get(group.get(given)), rest)
+        copies[node].meta["val"] = value
+    for node, example in examples.items():
+        node.meta["val"] = example
+    return copies, examples
+
+
+def _placeholder(graph: fx.Graph, name: str) -> fx.Node:
     name = re.sub(r"\W|^(?=\d)", "_", name)
-    return graph.placeholder(name, type_expr=_annotation(example))
+    return graph.placeholder(name + "_" * (keyword.iskeyword(name) or name == "self"))
 
 
-def _annotation(example: Any) -> Any:
-    if isinstance(example, Tensor):
-        return Tensor
-    if isinstance(example, dict):
-        return dict[str, Tensor]
-    if isinstance(example, list | tuple):
-        return list[Tensor] if isinstance(example, list) else tuple[tuple(map(_annotation, example))]  # type: ignore[misc]
-    return None if example is None else type(example)
-
-
-def _assert_fits(graph: fx.Graph, node: fx.Node, name: str, value: Any, example: Any) -> None:
-    if isinstance(example, Tensor):
-        for relation, dim, limit, wording in size_conditions(value):
-            exports.add_assertion(graph.call_method("size", (node, dim)), relation, limit, f"{name} {wording}")
-    elif example is not None:
-        exports.add_assertion(node, operator.eq, example, f"{name} was fixed at export")
-
-
-def size_conditions(value: Tensor) -> Iterator[tuple[Any, int, int, str]]:
-    """What a traced input's sizes must satisfy: the relation, the dimension, the limit, and the same in words."""
-    for dim, (least, most) in enumerate(map(tensors.size_limits, value.shape)):
-        limits = [(operator.ge, "at least ", least), (operator.le, "at most ", most)]
-        for relation, words, limit in [(operator.eq, "", least)] if least == most else limits:
-            if limit is not None:
-                yield relation, dim, limit, f"must have size {words}{limit} in dimension {dim}"
-
-
-def _safe_paths() -> Callable[[Any], str]:
+def _safe_path(path: str, number: int) -> str:
     """Module names can be any text, and must not become code."""
-    chosen: dict[str, str] = {}
+    parts = [re.sub(r"\W", "_", each, flags=re.ASCII) for each in path.split(".")]
+    cleaned = ".".join(each + "_" * keyword.iskeyword(each) for each in parts)
+    return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"
 
-    def safe(path: Any) -> str:
-        if path not in chosen:
-            cleaned = re.sub(r"[^\w.]", "_", path, flags=re.ASCII)
-            chosen[path] = path if cleaned == path else f"renamed{len(chosen)}.{cleaned}"
-        return chosen[path]
 
-    return safe
+def tensors_of(module: fx.GraphModule) -> dict[str, Tensor]:
+    """All that the graph reads, by path."""
+    found = {str(node.target): graphs.attribute(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+    return {path: each for path, each in found.items() if isinstance(each, Tensor)}

@@ -3,13 +3,12 @@
 import re
 import textwrap
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import graphs
-from amp_fx.export.plain import plain
+from amp_fx.export import gradients, plain, portable
+from amp_fx.export.tracing import Trace
 from amp_fx.support.errors import ArgumentError
 
 _INIT = '''"""A mixed-precision model. `load()` gives a `torch.nn.Module`."""
@@ -68,19 +67,21 @@ def check_replaceable(path: Path) -> None:
             raise ArgumentError(f"Cannot write {path}: it has a {name} that no export made. Choose another folder.")
 
 
-def write(program: torch.export.ExportedProgram, path: Path) -> None:
+def write(trace: Trace, path: Path) -> None:
     """Write a package that can be imported from wherever it is put."""
     from safetensors.torch import save_file
 
-    flat = plain(program)
-    weights = {name: each for name, each in flat.attributes.items() if isinstance(each, Tensor)}
-    first_names: dict[tuple[Any, ...], str] = {}
+    module = plain.module_of(trace)
+    gradients.inline_grad_regions(module)
+    portable.anchor_to_inputs(module)
+    weights = plain.tensors_of(module)
+    first_names: dict[tuple[object, ...], str] = {}
     for name, each in weights.items():
         first_names.setdefault(_identity(each), name)
     stored = {name: weights[name] for name in first_names.values()}
     imports = {"import torch", "from pathlib import Path", "from safetensors.torch import load_file"}
     text = _MODEL.format(
-        methods="\n\n".join(_methods("forward", flat.graph, flat.attributes, imports)),
+        methods="\n\n".join(_methods("forward", module, imports)),
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         parameters=_literal([name for name, each in stored.items() if isinstance(each, nn.Parameter)]),
         tied=_literal({name: first_names[_identity(each)] for name, each in weights.items() if name not in stored}),
@@ -95,13 +96,13 @@ def write(program: torch.export.ExportedProgram, path: Path) -> None:
     )
 
 
-def _methods(name: str, graph: fx.Graph, attributes: dict[str, Any], imports: set[str]) -> list[str]:
-    """The method for `graph`, and one for each of its subgraphs."""
-    inner = []
+def _methods(name: str, module: fx.GraphModule, imports: set[str]) -> list[str]:
+    """The method for the graph of `module`, and one for each of its subgraphs."""
+    inner, graph = [], graphs.copy_of(module.graph)
     for node in graph.find_nodes(op="get_attr"):
-        if isinstance(body := attributes[str(node.target)], fx.GraphModule):
+        if isinstance(body := graphs.attribute(module, node.target), fx.GraphModule):
             node.target = f"{name}_{node.name}"
-            inner += _methods(node.target, graphs.copy_of(body.graph), dict(body.named_children()), imports)
+            inner += _methods(node.target, body, imports)
     code = graph.python_code("self")
     imports.update(graphs.import_lines(code))
     body = re.sub(r";  (\w+ = )+None$", "", code.src.strip(), flags=re.MULTILINE).replace(
@@ -110,7 +111,7 @@ def _methods(name: str, graph: fx.Graph, attributes: dict[str, Any], imports: se
     return [textwrap.indent(body, "    "), *inner]
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
+def _identity(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -119,7 +120,7 @@ def _is_permuted(tensor: Tensor) -> bool:
     return tensor.stride() != tensor.contiguous().stride() and 0 not in tensor.stride()
 
 
-def _literal(items: list[str] | dict[str, Any]) -> str:
+def _literal(items: list[str] | dict[str, object]) -> str:
     lines = [f"{key!r}: {items[key]!r}" if isinstance(items, dict) else repr(key) for key in items]
     brackets = "{}" if isinstance(items, dict) else "[]"
     return brackets[0] + "".join(f"\n    {line}," for line in lines) + ("\n" if lines else "") + brackets[1]

@@ -3,43 +3,68 @@
 import contextlib
 import traceback
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs, modules, tensors
-from amp_fx.module.mixed import twin, viewer_of
+from amp_fx.capture.exporting import Recording
+from amp_fx.compat import exports, graphs, modules, sizes, tensors
+from amp_fx.export import unit_sizes
+from amp_fx.module.mixed import inside_of, twin
 from amp_fx.module.program import Program
-from amp_fx.support import copies, results, source
-from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError, first_line
+from amp_fx.module.routes import Exported
+from amp_fx.policy.settings import Settings
+from amp_fx.support import copies, source
+from amp_fx.support.batches import Batch, Inputs, Keywords
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 
-_ALL = object()  # stands for every size that the model allows
+Shapes = dict[str, Any] | tuple[Any, ...] | list[Any] | torch.export.ShapesCollection | None
+
+_ALL: Any = object()  # stands for every size that the model allows
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One call of the program `source`, as aten operators."""
+
+    exported: torch.export.ExportedProgram
+    source: Program
+    keeps_grad: bool  # whether it was traced with grad on
+    lost_gradients: list[str]  # what a backward pass through it would miss
+
+
+def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
+    """The example that was given, or else the module's own."""
+    program = inside_of(mixed).program
+    example = Batch.of_examples(inputs, kwargs) or program.example
+    if example is None:
+        raise ArgumentError("This needs example_inputs or example_kwargs, since transform was given none.")
+    example.check_fits(program.forward, "example_inputs")
+    return example
 
 
 def trace(
-    mixed: fx.GraphModule, example: Batch, dynamic_shapes: Any, uniform_dtypes: bool
-) -> torch.export.ExportedProgram:
+    mixed: nn.Module, example: Batch, shapes: Shapes, *, keeps_grad: bool, needs_one_dtype: bool = False
+) -> Trace:
     """The user's model is not touched, since a copy is traced."""
-    viewer = viewer_of(mixed)
-    original = viewer.program
-    copied = twin(mixed, copies.copy_model(original.model, share_memory=True))
-    program = viewer_of(copied).program
-    program.uniform_dtypes = uniform_dtypes
-    if program.settings.keep_io_types:
-        program.traced_dtypes = original.fp32_dtypes(example)
-    shell: nn.Module = _Shell(copied)
-    if viewer.edit is not None:  # nothing says for which other shapes the edit holds
-        if modules.has_hooks(mixed):
-            raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
-        example = Batch(tuple(viewer.arguments_for_edit(example)))
-        shell, dynamic_shapes = (fx.GraphModule(mixed, graphs.copy_of(viewer.edit.view.graph)), dynamic_shapes or {})
-    exported = _most_dynamic(shell, example, dynamic_shapes)
-    _check_casts(program)
-    exports.drop_provenance(exported)
+    inside = inside_of(mixed)
+    program, keeps_grad = inside.program, keeps_grad and inside.program.weights.is_trainable
+    with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
+        route = Exported(needs_one_dtype, program.fp32_dtypes(example) if program.settings.keep_io_types else None)
+        shell: nn.Module = _Shell(twin(mixed, copies.copy_model(program.model, share_memory=True), route))
+        if inside.edited is not None:  # nothing says for which other shapes the edit holds
+            if modules.has_hooks(mixed):
+                raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
+            example = Batch(tuple(inside.edited.arguments(program, example)))
+            shell, shapes = fx.GraphModule(mixed, graphs.copy_of(inside.edited.view.graph)), shapes or {}
+        with exports.watching_gradients() as lost:
+            exported = _most_dynamic(shell, example, shapes, mixed)
+    for recording in route.recordings[-1:]:
+        _check_casts(recording, program.settings)
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
-    return exported
+    return Trace(exported, program, keeps_grad, list(dict.fromkeys(lost)))
 
 
 class _Shell(nn.Module):
@@ -47,10 +72,10 @@ class _Shell(nn.Module):
 
     def __init__(self, mixed: fx.GraphModule) -> None:
         super().__init__()
-        program = viewer_of(mixed).program
+        program = inside_of(mixed).program
         vars(self).update({name: getattr(program.model, name) for name in modules.SHARED_STATE})
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             return _plain(mixed(*args, **kwargs), "the result")
 
         if (signature := modules.signature_of(program.forward)) is not None:
@@ -58,7 +83,7 @@ class _Shell(nn.Module):
         self.forward = forward  # type: ignore[method-assign]
 
 
-def _plain(value: Any, name: str) -> Any:
+def _plain(value: object, name: str) -> object:
     """A file that named a library's output class could be loaded only where that library is imported."""
     if isinstance(value, Mapping):
         return {key: _plain(item, repr(key)) for key, item in value.items()}
@@ -69,26 +94,27 @@ def _plain(value: Any, name: str) -> Any:
     if hasattr(value, "__dataclass_fields__"):
         return _plain(vars(value), name)
     raise AmpFxError(
-        f"A file cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
+        f"A plain graph cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
         "for a language model, pass use_cache=False in example_kwargs."
     )
 
 
-def _most_dynamic(shell: nn.Module, example: Batch, dynamic_shapes: Any) -> torch.export.ExportedProgram:
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the example's tensors by identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(shell, example.args, example.kwargs)
-    if dynamic_shapes is not None:
-        return _export(shell, example, dynamic_shapes or None)
-    try:
-        exported = _export(shell, example, _ALL)
-    except AmpFxError:
-        return _export(shell, example, None)
+def _most_dynamic(shell: nn.Module, example: Batch, shapes: Shapes, mixed: nn.Module) -> torch.export.ExportedProgram:
+    if isinstance(shapes, torch.export.ShapesCollection):  # it knows the example's tensors by identity
+        shapes = shapes.dynamic_shapes(shell, example.args, example.kwargs)
     # Tracing fixes any size that is 1, so a batch of one is doubled, unless the model treats it specially.
-    if (doubled := _doubled(example)) is not None:
+    if shapes is None and (doubled := _doubled(example)) is not None:
         with contextlib.suppress(AmpFxError):
             wider = _export(shell, doubled, _ALL)
-            return wider if _agree(wider, exported, example) else exported
-    return exported
+            if unit_sizes.agrees(wider, mixed, example):
+                return unit_sizes.checked(wider, mixed, doubled)
+    try:
+        exported = _export(shell, example, _ALL if shapes is None else shapes or None)
+    except AmpFxError:
+        if shapes is not None:
+            raise
+        return _export(shell, example, None)
+    return unit_sizes.checked(exported, mixed, example)
 
 
 def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.ExportedProgram:
@@ -112,20 +138,7 @@ def _doubled(example: Batch) -> Batch | None:
     return example.map(lambda each: torch.cat([each, each]) if each.dim() and len(each) == 1 else each)
 
 
-def _agree(first: torch.export.ExportedProgram, second: torch.export.ExportedProgram, example: Batch) -> bool:
-    """Whether the programs give the same bits for `example`. Two that cannot run here are taken to."""
-
-    def outcome(program: torch.export.ExportedProgram) -> dict[str, Tensor]:
-        batch = example.copy()
-        with contextlib.suppress(Exception), copies.seeded(0), torch.no_grad():
-            return results.named(copies.copy_model(program.module())(*batch.args, **batch.kwargs))
-        return {}
-
-    is_real = not any(each.is_meta or tensors.is_fake(each) for each in example.tensors())
-    return not is_real or results.same_bits(outcome(first), outcome(second))
-
-
-def _all_dynamic(shell: nn.Module, batch: Batch) -> Any:
+def _all_dynamic(shell: nn.Module, batch: Batch) -> Shapes:
     shapes = torch.export.ShapesCollection()
     for tensor in batch.tensors():
         is_image = tensor.dim() > 3 and tensor.is_floating_point()
@@ -135,26 +148,25 @@ def _all_dynamic(shell: nn.Module, batch: Batch) -> Any:
 
 def _explained(error: Exception) -> AmpFxError:
     line = source.of_stack(traceback.extract_tb(error.__traceback__))
-    if "DataDependent" in type(error).__name__:
+    if sizes.depends_on_data(error):
         problem = "it needs a graph break, where Python depends on a tensor's data. Use torch.cond or torch.where"
     else:
         problem = first_line(error).rstrip(".")
-    return AmpFxError(f"The model cannot be exported: {problem}.{line.suffix}")
+    return AmpFxError(f"The model cannot be exported as one graph: {problem}.{line.suffix}")
 
 
-def _check_casts(program: Program) -> None:
-    lowered, settings = program.exported, program.settings
-    if lowered is None or settings.enabled is False:
+def _check_casts(recording: Recording, settings: Settings) -> None:
+    if settings.enabled is False:
         return
-    if not lowered.changes_anything:
+    if not recording.lowered.changes_anything:
         raise AmpFxError(
-            f"Nothing would be cast in this export, although casting is enabled for {settings.device}. If the tensors "
+            f"Nothing would be cast in this graph, although casting is enabled for {settings.device}. If the tensors "
             f'are on the CPU, transform with device="cpu", policy="{settings.device}". '
-            "For an fp32 file, pass enabled=False."
+            "For an fp32 graph, pass enabled=False."
         )
-    others = ", ".join(sorted(lowered.names_region_for - {"cpu"}))
+    others = ", ".join(sorted(recording.regions - {"cpu"}))
     if settings.device == "cpu" and others and not settings.rulebook.is_native:
         source.warn(
-            f"The model has autocast regions for {others}. They do not apply to CPU tensors, so the file does not "
+            f"The model has autocast regions for {others}. They do not apply to CPU tensors, so the graph does not "
             "follow them. Write them as amp_fx.autocast(...), or override those modules."
         )

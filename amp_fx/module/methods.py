@@ -1,26 +1,76 @@
 """The model's other methods, as a transformed module hands them out."""
 
+import contextlib
 import functools
 import inspect
 import types
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from amp_fx.compat import dispatcher, modules, overlay
+from amp_fx.runtime import context
 from amp_fx.support.batches import Batch
+from amp_fx.support.threads import PerThread
 
-Run = Callable[[Callable[..., Any], Batch], Any]  # makes one call in mixed precision
+Run = Callable[[Callable[..., object], Batch], object]  # makes one call in mixed precision
+CallModule = Callable[[nn.Module, str, Batch], object]  # calls the module at this path
 
 
-def is_method(value: Any, model: nn.Module) -> bool:
+@dataclass(frozen=True)
+class _Routing:
+    casts: object  # tells this call from that of another transformed module inside it
+    paths: dict[int, str]  # of the model's modules, by id
+    call_module: CallModule
+
+
+_routing: PerThread[_Routing] = PerThread()
+
+
+@contextlib.contextmanager
+def routing(model: nn.Module, call_module: CallModule) -> Iterator[None]:
+    """Send this thread's outermost calls of the modules of `model` to `call_module`."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    with _routing.set(_Routing(context.current().casts, paths, call_module)), contextlib.ExitStack() as overlays:
+        for module in model.modules():
+            substitute = functools.partial(_routed, module)
+            overlays.enter_context(overlay.replaced(module, modules.CALL_OVERRIDE, lambda _, new=substitute: new))  # type: ignore[misc]
+        yield
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _routed(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Stands in for the call of each of the model's modules while one of its methods runs."""
+    if not torch.compiler.is_dynamo_compiling() and (call := _route_to(module)) is not None:
+        return call(Batch(args, kwargs))
+    return modules.hooked_forward(module)(*args, **kwargs)
+
+
+@dispatcher.untraced
+def _route_to(module: nn.Module) -> Callable[[Batch], object] | None:
+    found, call = _routing.value, context.active.value
+    if found is None or call is None or call.casts is not found.casts or id(module) not in found.paths:
+        return None
+
+    @dispatcher.untraced
+    def outermost(batch: Batch) -> object:
+        with _routing.set(None):
+            return found.call_module(module, found.paths[id(module)], batch)
+
+    return outermost
+
+
+def is_method(value: object, model: nn.Module) -> bool:
     """Also true of static and class methods, and of functions that were put on the instance."""
     if inspect.ismethod(value):
         return value.__self__ is model or value.__self__ is type(model)
     return inspect.isfunction(value) or isinstance(value, functools.partial)
 
 
-def resumed_by(run: Run, result: Any) -> Any:
+def resumed_by(run: Run, result: object) -> object:
     """The body of a generator or a coroutine runs only when it is resumed, so `run` must do that too."""
     if inspect.isgenerator(result):
         return _steps(run, result)
@@ -30,7 +80,7 @@ def resumed_by(run: Run, result: Any) -> Any:
 
 
 @types.coroutine
-def _steps(run: Run, suspended: Any) -> Generator[Any, Any, Any]:
+def _steps(run: Run, suspended: Any) -> Generator[object, object, object]:
     resume, sent = suspended.send, None
     while True:
         try:
@@ -43,11 +93,11 @@ def _steps(run: Run, suspended: Any) -> Generator[Any, Any, Any]:
             resume, sent = suspended.throw, error
 
 
-async def _awaited(run: Run, coroutine: Any) -> Any:
+async def _awaited(run: Run, coroutine: object) -> object:
     return await _steps(run, coroutine)
 
 
-async def _streamed(run: Run, stream: Any) -> AsyncIterator[Any]:
+async def _streamed(run: Run, stream: AsyncGenerator[object, Any]) -> AsyncIterator[object]:
     done = object()
     try:
         while (item := await _steps(run, anext(stream, done))) is not done:

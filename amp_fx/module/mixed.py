@@ -3,17 +3,21 @@
 import copy
 import functools
 import inspect
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from amp_fx.capture.standalone import HOLDER, View
 from amp_fx.compat import dispatcher, exports, graphs, modules
 from amp_fx.module import methods, storage
 from amp_fx.module.program import Program
-from amp_fx.module.views import Edit, GraphViews
+from amp_fx.module.routes import Route
+from amp_fx.module.transformation import Transformation
+from amp_fx.passes.standalone import HOLDER
+from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError, NoGraphError
@@ -24,14 +28,14 @@ _CONTAINER_METHODS = ("__len__", "__iter__", "__contains__", "__getitem__", "__s
 class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     """A `GraphModule` that is called like the model, and shares its submodules, tensors and attributes."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, inside: Transformation) -> None:
         super().__init__()
-        model, own = program.model, vars(self)
+        program, model, own = inside.program, inside.program.model, vars(self)
         own.update({name: getattr(model, name) for name in modules.SHARED_STATE})
-        own["_amp_fx"] = GraphViews(program)
+        own["_amp_fx"] = inside
         del own["training"]
         cls = type(self)  # each GraphModule has a class of its own
-        cls.__name__ = cls.__qualname__ = ("Frozen" if program.snapshot else "Mixed") + type(model).__name__
+        cls.__name__ = cls.__qualname__ = program.weights.label.title() + type(model).__name__
         cls.forward = _forward_like(program.forward)  # type: ignore[method-assign]
         for name in _CONTAINER_METHODS:  # Python looks these up on the class, past `__getattr__`
             if hasattr(type(model), name):
@@ -42,7 +46,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     @property
     def graph(self) -> fx.Graph:
         """The main graph captured so far. Edit it and call `recompile()`, as with any `GraphModule`."""
-        if self._amp_fx.edit is None and exports.is_caller():
+        if self._amp_fx.edited is None and exports.is_caller():
             return exports.graph_that_calls(self)  # so that it is traced for the inputs that export was given
         graph = self._amp_fx.view().graph
         graph.owning_module = self
@@ -58,9 +62,13 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         """The Python code of `graph`."""
         return self.graph.python_code("self").src
 
-    def recompile(self) -> Any:
+    def recompile(self) -> fx.graph.PythonCode:
         """Make calls run `graph` as it is now."""
-        return self._amp_fx.recompile()
+        return self._amp_fx.adopt_edits().graph.python_code("self")
+
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
+        """Write `graph` as Python source, with what it reads."""
+        graphs.write_folder(fx.GraphModule(self, graphs.copy_of(self.graph)), Path(folder), module_name)
 
     def delete_all_unused_submodules(self) -> None:
         """Does nothing. The submodules are the model's, which needs even those that `graph` never calls."""
@@ -76,45 +84,48 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     def _owner(self) -> nn.Module:
         return self._amp_fx.program.model
 
-    def _converted(self) -> None:
-        if (snapshot := self._amp_fx.program.snapshot) is not None:
-            snapshot.refresh()
-            self._amp_fx.forget()
+    def _change(self, change: Callable[[], object], convert: Callable[[Tensor], Tensor] | None = None) -> Any:
+        if not self._amp_fx.program.weights.is_trainable:
+            self._amp_fx.views.forget()
+        return self._amp_fx.program.weights.changed_by(change, convert)
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        return self._amp_fx.program.weights.readable(tensor)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and self._amp_fx.program.snapshot is not None:
+        if mode and not self._amp_fx.program.weights.is_trainable:
             raise AmpFxError("A frozen module cannot be trained. Train the module that it was frozen from.")
         self._owner().train(mode)
         return self
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
+    def compile(self, *args: object, **kwargs: object) -> None:
         """Compile in place. Unlike `torch.compile(mixed)`, this also reaches methods such as `generate`."""
-        self._amp_fx.program.compiler = graphs.compiler_for(*args, **kwargs)
+        self._amp_fx.compile(graphs.compiler_for(*args, **kwargs))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         self._owner().apply(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._owner().state_dict(*args, **kwargs)
+        state = self._owner().state_dict(*args, **kwargs)
+        state.update({name: self._readable(each) for name, each in state.items() if isinstance(each, Tensor)})
+        return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        outcome = self._owner().load_state_dict(*args, **kwargs)
-        self._converted()
-        return outcome
+        return self._change(lambda: self._owner().load_state_dict(*args, **kwargs))
 
     @functools.partial(dispatcher.untraced, callees=False)
     def __getattr__(self, name: str) -> Any:
-        viewer: GraphViews | None = vars(self).get("_amp_fx")
-        if viewer is None or name.startswith("__"):
+        inside: Transformation | None = vars(self).get("_amp_fx")
+        if inside is None or name.startswith("__"):
             raise AttributeError(name)
         if name in ("graph", "code", HOLDER):  # for the first two, this raises what the property has raised
-            return viewer.view().holder
-        model = viewer.program.model
-        value = getattr(model, name)
+            return inside.view().holder
+        model = inside.program.model
+        value = copies.original(getattr(model, name))
         return _in_mixed_precision(self, name, value) if methods.is_method(value, model) else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_amp_fx" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
@@ -128,13 +139,13 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     # Copies
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore, (storage.state_of(self._amp_fx) | {"hooks": modules.own_hooks(self)},)
 
     def __copy__(self) -> "MixedModule":
         return with_program(self, self._amp_fx.program.variant())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "MixedModule":
+    def __deepcopy__(self, memo: dict[int, object]) -> "MixedModule":
         copied = twin(self, copy.deepcopy(self._owner(), memo))
         vars(copied).update(copy.deepcopy(modules.own_hooks(self), memo))
         return copied
@@ -154,42 +165,34 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         return explain(self)._repr_html_() if hasattr(self, "graph") else None
 
 
-def viewer_of(mixed: Any, argument: str = "mixed") -> GraphViews:
+def inside_of(mixed: object) -> Transformation:
     """The insides of a transformed module, for the rest of amp_fx."""
     if not isinstance(mixed, MixedModule):
-        raise ArgumentError(
-            f"{argument} must come from amp_fx.transform or amp_fx.freeze; got a {type(mixed).__name__}."
-        )
+        raise ArgumentError(f"mixed must come from amp_fx.transform or amp_fx.freeze; got a {type(mixed).__name__}.")
     return mixed._amp_fx
 
 
-def twin(mixed: Any, model: nn.Module) -> MixedModule:
+def twin(mixed: nn.Module, model: nn.Module, route: Route | None = None) -> MixedModule:
     """The same transformation of `model`, which is a copy of the model in `mixed`."""
-    return with_program(mixed, viewer_of(mixed).program.for_copy(model))
+    return with_program(mixed, inside_of(mixed).program.for_copy(model), route)
 
 
-def with_program(mixed: Any, program: Program) -> MixedModule:
+def with_program(mixed: nn.Module, program: Program, route: Route | None = None) -> MixedModule:
     """A module that runs `program`, with the hooks and the edited graph of `mixed`."""
-    hooks = {name: copy.copy(value) for name, value in modules.own_hooks(mixed).items()}
-    return _rebuilt(program, viewer_of(mixed).edit, hooks)
+    edited = inside_of(mixed).edited
+    made = MixedModule(Transformation(program, route, edited.view if edited else None))
+    vars(made).update({name: copy.copy(value) for name, value in modules.own_hooks(mixed).items()})
+    return made
 
 
 def restore(state: dict[str, Any]) -> MixedModule:
     """Unpickle a module."""
-    return _rebuilt(*storage.from_state(state), state["hooks"])
+    mixed = MixedModule(storage.from_state(state))
+    vars(mixed).update(state["hooks"])
+    return mixed
 
 
 restore.__module__ = "amp_fx.module"  # the name that pickles have for it
-
-
-def _rebuilt(program: Program, edit: Edit | None, hooks: dict[str, Any]) -> MixedModule:
-    mixed = MixedModule(program)
-    vars(mixed).update(hooks)
-    if edit is not None:
-        graph = graphs.copy_of(edit.view.graph)
-        view = View(graph, edit.view.holder, edit.view.can_run, edit.view.code)
-        mixed._amp_fx.edit = Edit(view, edit.modes, graphs.generate(graph)[1])
-    return mixed
 
 
 def _delegated(name: str) -> Callable[..., Any]:
@@ -199,7 +202,7 @@ def _delegated(name: str) -> Callable[..., Any]:
 def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `forward` with the model's signature, which trainers and exporters read."""
 
-    def forward(self: MixedModule, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             graphs.break_here("a transformed module captures its own graphs; compile it by itself")
         return _call(self, args, kwargs, graphs.users_compiler())
@@ -212,28 +215,25 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dispatcher.untraced
-def _call(mixed: MixedModule, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
-    viewer: GraphViews = mixed._amp_fx
+def _call(mixed: MixedModule, args: tuple[object, ...], kwargs: dict[str, object], compiler: object) -> object:
     if args and isinstance(args[0], fx.Proxy):
         raise NoGraphError(
-            "A transformed module cannot be traced again. Trace torch.fx.GraphModule(mixed, mixed.graph)."
+            "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
         )
-    if viewer.edit is not None:
-        return viewer.call_edited(mixed, Batch(args, kwargs))
-    return viewer.program.call(Batch(args, kwargs), compiler)
+    inside: Transformation = mixed._amp_fx
+    return inside.route(compiler).call(inside.program, Batch(args, kwargs))
 
 
-def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    viewer: GraphViews = mixed._amp_fx
+def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., object]) -> Callable[..., object]:
+    inside: Transformation = mixed._amp_fx
 
-    def overridden(*args: Any, **kwargs: Any) -> Any:
+    def overridden(*args: object, **kwargs: object) -> object:
         """Looked up during the call, when the policy's wrapper is in place."""
-        return vars(viewer.program.model).get(name, method)(*args, **kwargs)
+        return vars(inside.program.model).get(name, method)(*args, **kwargs)
 
     @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(viewer.program.call_method, is_edited=viewer.edit is not None)
-        result = run(overridden, Batch(args, kwargs))
-        return mixed if result is viewer.program.model else methods.resumed_by(run, result)
+    def call(*args: object, **kwargs: object) -> object:
+        result = inside.call_method(overridden, Batch(args, kwargs))
+        return mixed if result is inside.program.model else methods.resumed_by(inside.call_method, result)
 
     return dispatcher.untraced(call)

@@ -2,30 +2,31 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from amp_fx.compat import exports, graphs
 from amp_fx.passes import regions
 from amp_fx.support.errors import ArgumentError
 
+Model = Callable[..., object] | torch.export.ExportedProgram
+
 
 class Function(nn.Module):
     """A plain function as a model."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
         self.forward = function  # type: ignore[method-assign]
         self.training = False
 
 
-def as_module(model: Any) -> tuple[nn.Module, str | None]:
+def as_module(model: Model) -> tuple[nn.Module, str | None]:
     """The module behind what the user passed, and the name of the method if it was one."""
     if isinstance(model, torch.export.ExportedProgram):
         return exports.module_of(model), None
-    if isinstance(model, fx.GraphModule) and not isinstance(model, graphs.LazyGraphModule):
+    if graphs.has_own_graph(model):
         regions.resolve(model.graph.nodes, regions.Site.current())  # raises for unbalanced markers
     if isinstance(model, nn.Module):
         return model, None

@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from amp_fx.capture.standalone import View
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.module.program import Program
-from amp_fx.module.views import Edit, GraphViews
+from amp_fx.module.transformation import Transformation
+from amp_fx.passes.standalone import View
 from amp_fx.policy import Policy, files
 from amp_fx.policy.policy import document_of
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime.weights import FrozenWeights
+from amp_fx.runtime.frozen_weights import FrozenWeights
+from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
@@ -23,10 +24,9 @@ from amp_fx.support.errors import AmpFxError
 FORMAT = 1
 
 
-def state_of(viewer: GraphViews) -> dict[str, Any]:
+def state_of(inside: Transformation) -> dict[str, object]:
     """The state to pickle."""
-    program, edit = viewer.program, viewer.edit
-    settings, snapshot = program.settings, program.snapshot
+    program, settings, view = inside.program, inside.program.settings, inside.edited and inside.edited.view
     example = program.example and program.example.map(copies.blank)
     return {
         "format": FORMAT,
@@ -36,40 +36,34 @@ def state_of(viewer: GraphViews) -> dict[str, Any]:
         "policy": files.render(document_of(settings.rulebook.policy)),
         "options": (settings.dtype, settings.enabled, settings.keep_io_types, settings.fullgraph),
         "example": example and (example.args, example.kwargs),
-        "frozen": snapshot and (snapshot.originals, snapshot.settled),
-        "edit": edit and (_records(edit.view.graph), edit.view.holder, edit.view.can_run, edit.view.code, edit.modes),
+        "frozen": program.weights.pickled(),
+        "edit": view and (_records(view.graph), view.holder, view.can_run, view.code, view.modes),
     }
 
 
-def from_state(state: dict[str, Any]) -> tuple[Program, Edit | None]:
+def from_state(state: dict[str, Any]) -> Transformation:
     """The opposite of `state_of`."""
     if state["format"] > FORMAT:
         raise AmpFxError(
             f"This module was saved in format {state['format']}, and this amp_fx reads {FORMAT}. Upgrade amp_fx."
         )
-    model = state["model"]
+    weights = FrozenWeights(state["model"], *state["frozen"]) if state["frozen"] else Weights(state["model"])
     settings = Settings(Rulebook(state["device"], Policy(files.parse(state["policy"]))), *state["options"])
     example = state["example"] and Batch(*state["example"]).map(Tensor.contiguous)
-    program = Program(
-        model, settings, state["method"], example, state["frozen"] and FrozenWeights(model, *state["frozen"])
-    )
-    if state["edit"] is None:
-        return program, None
-    records, *view, modes = state["edit"]
-    graph = _graph(records)
-    return program, Edit(View(graph, *view), modes, graphs.generate(graph)[1])
+    edit = state["edit"] and View(_graph(state["edit"][0]), *state["edit"][1:])
+    return Transformation(Program(weights, settings, state["method"], example), edit=edit)
 
 
-def _records(graph: fx.Graph) -> list[tuple[Any, ...]]:
+def _records(graph: fx.Graph) -> list[tuple[object, ...]]:
     """Pickling a GraphModule would trace it again, and lose nodes. A use of a node is stored as `{name}`."""
 
-    def use(node: fx.Node) -> Any:
+    def use(node: fx.Node) -> set[str]:
         return {node.name}
 
-    def target(node: fx.Node) -> Any:
+    def target(node: fx.Node) -> object:
         return {str(node.target)} if isinstance(node.target, dispatcher.Op | dispatcher.OpPacket) else node.target
 
-    return [(node.name, node.op, target(node), fx.map_arg((node.args, node.kwargs), use)) for node in graph.nodes]
+    return [(node.name, node.op, target(node), graphs.values_in((node.args, node.kwargs), use)) for node in graph.nodes]
 
 
 def _graph(records: list[tuple[Any, ...]]) -> fx.Graph:

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, fx, nn
 from tqdm import tqdm
 
-from amp_fx.compat import modules, tensors
-from amp_fx.module.mixed import MixedModule, twin, viewer_of
+from amp_fx.compat import tensors
+from amp_fx.compat.patches import Patch
+from amp_fx.module.mixed import MixedModule, inside_of, twin
 from amp_fx.module.models import as_module
 from amp_fx.numerics import sandbox
 from amp_fx.numerics.comparison import GRADIENT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
-from amp_fx.runtime.overlay import Overlay
 from amp_fx.support import copies, results, source
-from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import ArgumentError
 
@@ -45,10 +44,10 @@ def compare(
         >>> found.bit_equal, found.error < 0.02
         (True, True)
     """
-    program = viewer_of(mixed).program
+    program = inside_of(mixed).program
     if isinstance(model, MixedModule):
         raise ArgumentError("model must be the original model. The transformed one is the second argument.")
-    if loss_fn is not None and program.snapshot is not None:
+    if loss_fn is not None and not program.weights.is_trainable:
         raise ArgumentError("loss_fn needs gradients, which a frozen module lacks. Compare the unfrozen one.")
     comparer = _Comparer(model, mixed, loss_fn)
     total = len(batches) if hasattr(batches, "__len__") else None  # type: ignore[arg-type]
@@ -70,12 +69,12 @@ def compare(
 class _Comparer:
     def __init__(self, model: Any, mixed: fx.GraphModule, loss_fn: Callable[..., Tensor] | None) -> None:
         root, method = as_module(model)
-        original = viewer_of(mixed).program
+        original = inside_of(mixed).program
         self._reference = Sandbox(root, loss_fn)
         self._ours = self._reference if original.model is root else Sandbox(original.model, loss_fn)
         self._model = self._reference.model if method is None else getattr(self._reference.model, method)
         self._mixed = twin(mixed, self._ours.model)
-        self._program = viewer_of(self._mixed).program
+        self._program = inside_of(self._mixed).program
         self.measures: dict[tuple[str, str], Measure] = {}
         self.first_non_finite: dict[str, str] = {}
         self.bit_equal, self.ran_low = True, False
@@ -111,7 +110,7 @@ class _Comparer:
         self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
 
     def _eagerly(self, *args: Any, **kwargs: Any) -> Any:
-        with self._program.running(Batch(args, kwargs), previewing=True):
+        with self._program.running(previewing=True):
             return self._program.target(*args, **kwargs)
 
     def _add(self, kind: str, name: str, actual: Tensor, expected: Tensor) -> None:
@@ -128,10 +127,7 @@ class _Comparer:
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
-        with (
-            self._program.settings.state(previewing=True).installed(),
-            Overlay.shared(*modules.FAST_PATH_SWITCH, lambda _: False),
-        ):
+        with self._program.settings.state(previewing=True).installed(), Patch.FAST_PATH.applied(lambda _: False):
             yield
 
 

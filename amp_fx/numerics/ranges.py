@@ -1,13 +1,14 @@
 """Watches a mixed-precision run, operator by operator, for values that the low dtype cannot hold."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
@@ -65,25 +66,23 @@ class RangeWatch(tensors.TorchDispatchMode):
         self._ruled: tuple[Site, Invocation] | None = None  # the operator with a rule that is being called
         self._recent: dict[Site, None] = {}
         self._producers: dict[int, Site] = {}  # by storage
-        self.handles: list[Any] = []  # of the gradient hooks, to be removed when the backward pass is over
+        self.handles: list[RemovableHandle] = []  # of the gradient hooks, to be removed when the backward pass is over
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the call that is running."""
-        call = context.current()
-        assert call is not None
-        call.observer = functools.partial(self._intercepted, call)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(context.active.set(replace(context.current(), handler=self._intercepted)))
             for path, module in self._model.named_modules():
                 stack.enter_context(module.register_forward_pre_hook(lambda *_, path=path: self._running.append(path)))  # type: ignore[misc]
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             with self:
                 yield
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, *_: object) -> None:
         self._running.pop()
 
-    def _intercepted(self, call: context.Call, invocation: Invocation, pass_on: Callable[[bool], Any]) -> Any:
+    def _intercepted(self, call: context.Call, invocation: Invocation, pass_on: context.PassOn) -> object:
         device = eager.device_of(invocation)
         if (
             self._ruled
@@ -121,7 +120,9 @@ class RangeWatch(tensors.TorchDispatchMode):
     def _bound(self) -> str:
         return f"; with headroom, {dtype_name(self._low)} allows {self._limit:.3g}"
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         invocation = Invocation(op, args, kwargs or {})
         name = dispatcher.packet_name(op)
         if op.is_view or "empty" in name or torch.Tag.inplace_view in op.tags:
@@ -137,7 +138,8 @@ class RangeWatch(tensors.TorchDispatchMode):
         try:
             result = invocation()
         except RuntimeError as error:
-            if "overflow" not in str(error):
+            numbers = [each for each in (*args, *invocation.kwargs.values()) if isinstance(each, int | float)]
+            if not any(torch.finfo(self._low).max < abs(each) < math.inf for each in numbers):
                 raise
             self._blame(
                 site,

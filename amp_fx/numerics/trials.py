@@ -10,14 +10,16 @@ from torch import Tensor
 
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.program import Program
+from amp_fx.module.routes import Eager
+from amp_fx.module.transformation import Transformation
 from amp_fx.numerics import statistics
 from amp_fx.numerics.ranges import Findings, Poisoned, RangeWatch
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
 from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
+from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies
-from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -58,7 +60,7 @@ class Trials:
 
     def score(self, policy: Policy, *, validate: bool = True) -> Score:
         """How far `policy` is from fp32."""
-        mixed = self._module(policy)
+        mixed = MixedModule(Transformation(self._program(policy), Eager()))
         takes_results = self._validate_fn is not None and positional_count(self._validate_fn) >= 2
         score = Score(0.0, worst=self._samples[0])
         for sample in self._samples:
@@ -87,7 +89,7 @@ class Trials:
             watch = RangeWatch(self.model, self._settings.dtype, headroom, findings)
 
             def call(*args: Any, watch: RangeWatch = watch, **kwargs: Any) -> Any:
-                with program.running(Batch(args, kwargs)), watch.watching():
+                with program.running(), watch.watching():
                     return program.target(*args, **kwargs)
 
             try:
@@ -104,9 +106,8 @@ class Trials:
 
     def captured_error(self, policy: Policy, sample: Sample) -> float:
         """The error of one batch through `transform`'s graphs."""
-        program = self._program(policy)
-        program.captures = True
-        return _error(self._sandbox.run(MixedModule(program), sample), self._reference(sample))
+        mixed = MixedModule(Transformation(self._program(policy)))
+        return _error(self._sandbox.run(mixed, sample), self._reference(sample))
 
     def _validates(self, *arguments: Any) -> bool:
         assert self._validate_fn is not None
@@ -116,14 +117,8 @@ class Trials:
         return bool(verdict)
 
     def _program(self, policy: Policy) -> Program:
-        program = Program(
-            self.model, replace(self._settings, rulebook=Rulebook(self._settings.device, policy)), self._method
-        )
-        program.captures = False
-        return program
-
-    def _module(self, policy: Policy) -> MixedModule:
-        return MixedModule(self._program(policy))
+        settings = replace(self._settings, rulebook=Rulebook(self._settings.device, policy))
+        return Program(Weights(self.model), settings, self._method)
 
     def _reference(self, sample: Sample) -> Outcome:
         target = self.model if self._method is None else getattr(self.model, self._method)

@@ -1,1 +1,1 @@
-"""From a captured graph to an explicit one: regions, then plan, then rewrite."""
+"""From a traced graph to an explicit one. `lower` runs the passes in order."""

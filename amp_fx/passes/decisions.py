@@ -3,14 +3,14 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import fx
 
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Regions, Site
-from amp_fx.policy import Rule
+from amp_fx.policy.rules import Demand, Precision, Rule
 
 
 class Sharing(enum.Enum):
@@ -32,6 +32,7 @@ class Cast:
     dtype: torch.dtype
     sharing: Sharing
     write_back: bool = False
+    is_cached: bool = False  # whether eager would make it once, for a leaf that requires grad
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,9 @@ class SetDtype:
 
 @dataclass(frozen=True)
 class CastAtRunTime:
-    """Dtypes and devices are unknown, so apply `rule` through casts that look at their input."""
+    """Dtypes and devices are unknown, so follow the rule through calls that look at their input."""
 
-    rule: Rule
+    meaning: Precision | Literal[Demand.FP32_RESULT]
     device: str
 
 
@@ -92,6 +93,13 @@ class Decision:
     writes: frozenset[int] = frozenset()  # positions among the node's `operands`
     pure: bool = False
     flops: dict[torch.dtype, int] = field(default_factory=dict)
+    is_override: bool = False  # whether the rule is the user's
+    reads_requires_grad: bool = False  # whether that flag of an operand chooses the kernel
+
+    @property
+    def subgraphs(self) -> list[fx.Graph]:
+        """Those of a higher-order operator, whose nodes have decisions of their own."""
+        return [body.graph for body, _ in self.action.bodies] if isinstance(self.action, Recurse) else []
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Plan:
     regions: Regions
     decisions: dict[fx.Node, Decision]
 
-    def any(self, holds: Callable[[Decision], Any]) -> bool:
+    def any(self, holds: Callable[[Decision], object]) -> bool:
         """Whether `holds` is true of some decision, here or in what is inlined here."""
         return any(
             holds(each) or (isinstance(each.action, Inline) and each.action.plan.any(holds))

@@ -1,143 +1,151 @@
-"""Splits a rewritten graph into what depends on its weights alone, and the rest."""
+"""Folding: what depends on frozen weights alone is computed once. A node is folded if
 
-from collections.abc import Callable, Collection
+1. it is a cast or a pure call, and all its inputs are weights or folded;
+2. its memory is neither written to nor returned, under any alias;
+3. what is kept of it takes no more room than the weights that it comes from.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import probe
-from amp_fx.passes.plan import operator_name
-from amp_fx.passes.rewrite import Rewritten
-from amp_fx.runtime.casts import reuse_cast
-from amp_fx.runtime.weights import laid_out_like_a_cast
-
-_CASTS = {"to", "half", "bfloat16", "type", "aten.to", "aten._to_copy"}
+from amp_fx.passes import marks, narrow, probe
+from amp_fx.runtime.weights import Recipe, laid_out_like_a_cast
 
 
 @dataclass(frozen=True)
-class Split:
-    """`body` takes the inputs at `kept`, and then the values of `constants`."""
+class Folding:
+    """`body` takes the inputs at `kept`, and then the constants that `recipe` makes."""
 
     body: fx.Graph
     kept: list[int]
-    weights: dict[int, fx.Node]  # by their place among the inputs
-    needs: dict[int, torch.dtype | None]  # the one dtype in which a weight is read, if there is one
-    folded: list[fx.Node]
-    constants: list[fx.Node]
-    casts: dict[fx.Node, torch.dtype]
-
-    def evaluate(
-        self,
-        inputs: tuple[Any, ...],
-        cast: Callable[[Tensor, torch.dtype], Tensor],
-        readable: Callable[[Tensor], Tensor] = lambda weight: weight,
-    ) -> list[Any]:
-        """The values of the constants. Weights are cast by `cast`, and otherwise read through `readable`."""
-        given = {node: inputs[index] for index, node in self.weights.items()}
-        values = {node: readable(weight) for node, weight in given.items()}
-        with torch.no_grad():
-            for node in self.folded:
-                if node in self.casts and node.args[0] in given:
-                    values[node] = cast(given[node.args[0]], self.casts[node])  # type: ignore[index]
-                elif node in self.casts:
-                    values[node] = laid_out_like_a_cast(values[node.args[0]].to(self.casts[node]))  # type: ignore[index]
-                else:
-                    values[node] = probe.invoke(node, [values[each] for each in probe.operands(node)])
-        return [values[node] for node in self.constants]
-
-    def copied(self, inputs: tuple[Any, ...], values: list[Any], readable: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The weights after a write to which the constants' `values` would be stale."""
-        folded = set(self.folded)
-        last = {node: each for node, each in zip(self.constants, values, strict=True) if folded.isdisjoint(node.users)}
-        stored = {node: readable(inputs[index]) for index, node in self.weights.items()}
-        return [
-            weight
-            for node, weight in stored.items()
-            if not all(tensors.share_memory(last.get(user), weight) for user in folded.intersection(node.users))
-        ]
+    recipe: Recipe
 
 
-def split(graph: fx.Graph, rewritten: Rewritten, weight_places: Collection[int]) -> Split:
-    """Fold what can be computed once from the inputs at `weight_places`. Changes no graph."""
+def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
+    """Split a rewritten graph, whose inputs at `places` are weights. The graph itself only gets marks."""
     inputs = list(graph.find_nodes(op="placeholder"))
-    weights = {index: inputs[index] for index in weight_places}
-    written, exposed = _storages_in_use(graph, rewritten)
-    known = {node for node in weights.values() if not _storages(node) & written}
-    casts = {node: dtype for node in graph.nodes if (dtype := cast_dtype(node, rewritten))}
-    folded = []
-    for node in graph.nodes:
-        decision = rewritten.decisions.get(node)
-        repeatable = node not in rewritten.private if node in rewritten.casts else decision and decision.pure
-        if repeatable and known.issuperset(node.all_input_nodes) and not _storages(node) & (written | exposed):
-            known.add(node)
-            folded.append(node)
-    hoisted = set(folded)
-    constants = [node for node in folded if not hoisted.issuperset(node.users)]
-    kept = [i for i, node in enumerate(inputs) if i not in weights or not hoisted.issuperset(node.users)]
-    needs = {index: only_read_as(node, casts, hoisted) for index, node in weights.items()}
+    weights = {place: inputs[place] for place in places}
+    sources = _sources(graph, weights.values())
+    casts = {place: narrow.casts_of(node, sources) if node in sources else None for place, node in weights.items()}
+    folded, constants = _without_growth(graph, sources)
+    for node in folded.difference(inputs):
+        marks.set_folded(node)
+    order = list(weights.values())
+    recipe = Recipe(
+        places=tuple(weights),
+        needs=tuple(map(narrow.read_dtype, casts.values())),
+        sources=tuple(tuple(map(order.index, sources[node])) for node in constants),
+        tracked=tuple(map(_must_require_grad, constants)),
+        evaluate=graphs.generate(_prologue(graph, order, sources, constants))[1],
+    )
+    kept = [place for place, node in enumerate(inputs) if node not in folded]
+    late_casts = {cast for found in casts.values() if narrow.read_dtype(found) for cast in found or ()} - folded
+    return Folding(_body(graph, folded, constants, late_casts), kept, recipe)
 
+
+def _sources(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, frozenset[fx.Node]]:
+    """Each node that meets conditions 1 and 2, with the weights that it comes from."""
+    written = [
+        probe.operands(node)[position]
+        for node in graph.nodes
+        if (decision := marks.decision_of(node))
+        for position in decision.writes
+    ]
+    changing, returned = _aliases(graph, written), _aliases(graph, graph.output_node().all_input_nodes)
+    found = {node: frozenset({node}) for node in weights if node not in changing}
+    for node in graph.nodes:
+        conversion, decision = marks.conversion_of(node), marks.decision_of(node)
+        repeatable = decision.pure if decision else conversion is not None and not conversion.is_private
+        if repeatable and node not in changing and node not in returned and found.keys() >= {*node.all_input_nodes}:
+            found[node] = frozenset().union(*map(found.__getitem__, node.all_input_nodes))
+    return found
+
+
+def _aliases(graph: fx.Graph, nodes: Collection[fx.Node]) -> set[fx.Node]:
+    """The nodes that may share memory with any of these, by their values or by the schemas of views."""
+    sharing: dict[int, list[fx.Node]] = {}
+    for node in graph.nodes:
+        for storage in graphs.storages_of(node):
+            sharing.setdefault(storage, []).append(node)
+    found: set[fx.Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [each for storage in graphs.storages_of(node) for each in sharing.pop(storage, ())]
+            pending += [each for each in node.all_input_nodes if _may_alias(node, each)]
+            pending += [each for each in node.users if _may_alias(each, node)]
+    return found
+
+
+def _may_alias(user: fx.Node, node: fx.Node) -> bool:
+    conversion = marks.conversion_of(user)
+    if conversion is not None:
+        return conversion.is_reused and user.args[1] is node
+    is_view = isinstance(user.target, Op) and user.target.is_view and user.all_input_nodes[0] is node
+    return is_view or narrow.is_view_of(user, node)
+
+
+def _without_growth(graph: fx.Graph, sources: dict[fx.Node, frozenset[fx.Node]]) -> tuple[set[fx.Node], list[fx.Node]]:
+    """Condition 3: the nodes that each call can do without, and the constants that it takes in their place."""
+    folded = set(sources)
+    for node in reversed(graph.nodes):  # one that is too large to keep leaves its inputs to be kept instead
+        is_kept = node in folded and not folded.issuperset(node.users)
+        if is_kept and sources[node] and _bytes(node) > sum(map(_bytes, sources[node])):
+            folded.remove(node)
+    return folded, [node for node in graph.nodes if node in folded and not folded.issuperset(node.users)]
+
+
+def _bytes(node: fx.Node) -> int:
+    values = tensors.tensors_in(graphs.value_of(node))
+    return sum({tensors.storage_id(each): tensors.storage_bytes(each) for each in values}.values())
+
+
+def _must_require_grad(constant: fx.Node) -> bool:
+    """A weight's flag can choose a kernel. With grad on it also makes autograd record, so it is set only then."""
+    value, users = graphs.value_of(constant), list(filter(None, map(marks.decision_of, constant.users)))
+    is_harmless = not any(each.site.grad for each in users)
+    matters = any(each.reads_requires_grad for each in users)
+    return isinstance(value, Tensor) and value.requires_grad and (matters or (is_harmless and bool(users)))
+
+
+def _prologue(
+    graph: fx.Graph, weights: list[fx.Node], known: Collection[fx.Node], constants: list[fx.Node]
+) -> fx.Graph:
+    """From the store and the weights as they are stored, to the constants."""
+    prologue = fx.Graph()
+    store = prologue.placeholder("amp_fx_store")
+    copies = {node: prologue.placeholder(node.name) for node in weights}
+    for node in graph.nodes:
+        if node not in known or node in copies:
+            continue
+        if (conversion := marks.conversion_of(node)) is None:
+            copies[node] = prologue.node_copy(node, copies.__getitem__)
+        elif (given := node.all_input_nodes[0]).op == "placeholder":  # other graphs use the same cast
+            copies[node] = prologue.call_method("get", (store, copies[given], conversion.dtype))
+        else:
+            cast = prologue.call_method("to", (copies[given], conversion.dtype))
+            copies[node] = prologue.call_function(laid_out_like_a_cast, (cast,))
+    prologue.output([copies[node] for node in constants])
+    prologue.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    return prologue
+
+
+def _body(graph: fx.Graph, folded: set[fx.Node], constants: list[fx.Node], late_casts: set[fx.Node]) -> fx.Graph:
     body = fx.Graph()
-    copies = {inputs[index]: body.node_copy(inputs[index]) for index in kept}
+    copies = {node: body.node_copy(node) for node in graph.find_nodes(op="placeholder") if node not in folded}
     for node in constants:
         copies[node] = body.placeholder(node.name)
-        copies[node].target = copies[node].name
+        copies[node].target, copies[node].meta = copies[node].name, {"example_value": graphs.value_of(node)}
     for node in graph.nodes:
-        if node.op != "placeholder" and node not in hoisted:
+        if node in late_casts:  # its input may be narrow already, and only a copy is laid out as a cast is
+            given = (copies[node.all_input_nodes[0]], graphs.value_of(node).dtype)
+            copies[node] = body.create_node("call_method", "to", given, {"copy": True}, node.name)
+            copies[node].meta = dict(node.meta)
+        elif node not in copies and node not in folded:
             copies[node] = body.node_copy(node, copies.__getitem__)
-    return Split(body, kept, weights, needs, folded, constants, {n: casts[n] for n in casts if n in hoisted})
-
-
-def cast_dtype(node: fx.Node, rewritten: Rewritten) -> torch.dtype | None:
-    """The dtype that `node` converts its input to, if it does nothing else. The author's casts count."""
-    if node.target is reuse_cast:
-        return cast_dtype(node.all_input_nodes[1], rewritten)
-    if node in rewritten.casts:
-        return next((each for each in (*node.args, *node.kwargs.values()) if isinstance(each, torch.dtype)), None)
-    if node.op.startswith("call_") and operator_name(node) in _CASTS and len(node.all_input_nodes) == 1:
-        before, after = graphs.value_of(node.all_input_nodes[0]), graphs.value_of(node)
-        plain = isinstance(after, Tensor) and before.device == after.device and "memory_format" not in node.kwargs
-        return after.dtype if plain and before.dtype != after.dtype else None
-    return None
-
-
-def only_read_as(node: fx.Node, casts: dict[fx.Node, torch.dtype], allowed: Collection[fx.Node]) -> torch.dtype | None:
-    """The dtype to which every use of `node` casts it, straight away or after taking views."""
-    found: set[torch.dtype | None] = set()
-    for user in node.users:
-        if user not in allowed:
-            return None
-        if user in casts:
-            found.add(casts[user])
-        elif _is_view_of(user, node):
-            found |= {only_read_as(user, casts, allowed)} if user.users else set()
-        else:
-            return None
-    return found.pop() if len(found) == 1 else None
-
-
-def _is_view_of(user: fx.Node, node: fx.Node) -> bool:
-    before, after = (tensors.tensors_in(graphs.value_of(each)) for each in (node, user))
-    if not after or user.all_input_nodes != [node] or any(each.dtype != before[0].dtype for each in after):
-        return False
-    if operator_name(user) in _CASTS | {"float"}:  # a no-op now, but not on a narrower weight
-        return False
-    # Inlined nodes carry the values of the first composite of their kind, so there the schema must tell.
-    unpacks = not isinstance(graphs.value_of(node), Tensor)
-    return unpacks or (isinstance(user.target, Op) and user.target.is_view) or _storages(user) <= _storages(node)
-
-
-def _storages(node: fx.Node) -> set[int]:
-    return set(map(tensors.storage_id, tensors.tensors_in(graphs.value_of(node))))
-
-
-def _storages_in_use(graph: fx.Graph, rewritten: Rewritten) -> tuple[set[int], set[int]]:
-    """The memory that the graph writes to, and the memory that it hands to its caller."""
-    written: set[int] = set()
-    for node, decision in rewritten.decisions.items():
-        operands = probe.operands(node)
-        written.update(*(_storages(operands[position]) for position in decision.writes))
-    return written, set().union(*map(_storages, graph.output_node().all_input_nodes))
+    return body

@@ -9,6 +9,8 @@ from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
+from amp_fx.passes import marks
+from amp_fx.passes.marks import Conversion
 from amp_fx.passes.sharing import Caster, Form
 
 # These take only a dtype, a shape or nothing at all from their other tensor.
@@ -18,24 +20,25 @@ _EXEMPT = {"aten.copy", "aten.expand_as", "aten.reshape_as", "aten.to", "aten.ty
 def unify_dtypes(nodes: Iterable[fx.Node]) -> None:
     """Compute each mixed call in the widest of its dtypes, as its kernel does, and cast the result back."""
     caster = Caster(Form.EXPORTED)
-    for node in list(nodes):
+    for node in nodes:
         if isinstance(node.target, Op) and not dispatcher.schema(node.target).is_mutable:
             given = {each: value.dtype for each in node.all_input_nodes if _is_floating(value := graphs.value_of(each))}
             if len(set(given.values())) > 1 and dispatcher.packet_name(node.target) not in _EXEMPT:
-                _widen(node, given, caster)
+                with tensors.no_modes():
+                    _widen(node, given, caster)
 
 
 def _widen(node: fx.Node, given: dict[fx.Node, torch.dtype], caster: Caster) -> None:
     wide = functools.reduce(torch.promote_types, given.values())
     with node.graph.inserting_before(node):
         for each in [each for each, dtype in given.items() if dtype != wide]:
-            node.replace_input_with(each, _like(caster.convert(each, wide), node))
+            node.replace_input_with(each, _like(caster.convert(each, Conversion(wide)), node))
     unpacked = [user for user in node.users if user.target is operator.getitem]
     for result in [node] if isinstance(graphs.value_of(node), Tensor) else unpacked:
         value = graphs.value_of(result)
         if _is_floating(value) and value.dtype != wide:
             with node.graph.inserting_after(result):
-                back = _like(caster.convert(result, value.dtype), node)
+                back = _like(caster.convert(result, Conversion(value.dtype, is_of_result=True)), node)
             result.replace_all_uses_with(back, delete_user_cb=lambda user, back=back: user is not back)  # type: ignore[misc]
             graphs.note_replacement(result, back)
             with tensors.fake_mode_of(value):
@@ -43,7 +46,7 @@ def _widen(node: fx.Node, given: dict[fx.Node, torch.dtype], caster: Caster) -> 
 
 
 def _like(cast: fx.Node, original: fx.Node) -> fx.Node:
-    graphs.inherit_origin(cast, original)
+    marks.inherit_origin(cast, original)
     return cast
 
 

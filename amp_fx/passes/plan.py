@@ -10,15 +10,14 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, graphs, tensors
-from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import composites, probe, regions
 from amp_fx.passes.decisions import Cast, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype, Sharing
+from amp_fx.passes.marks import operator_name
 from amp_fx.passes.probe import Hit, Observation
 from amp_fx.passes.regions import Site
 from amp_fx.policy import Rule, rules
@@ -78,8 +77,9 @@ class _Planner:
             return Decision(site, writes=frozenset({0}))
         seen = self._prober.observe(node, site)
         found = Decision(site, None, operator_name(node), writes=seen.writes, pure=seen.pure, flops=seen.flops)
+        found = replace(found, reads_requires_grad=any(map(_kernel_reads_requires_grad, seen.hits)))
         for reached in seen.hits:
-            if reached.enabled and reached.verdict.rule is Rule.BANNED:
+            if reached.enabled and rules.refuses(reached.verdict.rule):
                 raise AmpFxError(rules.ban_message(dispatcher.packet_name(reached.op)))
         if seen.obstacle:
             return _opaque(found, given, seen.obstacle)
@@ -101,14 +101,15 @@ class _Planner:
     def _explained(self, decision: Decision, hit: Hit, given: list[Tensor]) -> Decision:
         reason, overrides = hit.verdict.reason, self._rulebook.policy.overrides
         around = [overrides[index] for index in decision.site.overrides if not overrides[index].ops]
-        rule = hit.verdict.rule or _rule_of_kernel(hit)
+        rule, is_override = hit.verdict.rule or _rule_of_kernel(hit), hit.verdict.is_override
         if not hit.enabled and around and around[-1].rule is not Rule.LOWER:
-            rule, reason = around[-1].rule, override_reason(around[-1])
+            rule, reason, is_override = around[-1].rule, override_reason(around[-1]), True
         elif not hit.enabled:
-            rule, reason = Rule.KEEP, f"region: casting is off for {hit.device}"
+            rule, reason, is_override = Rule.KEEP, f"region: casting is off for {hit.device}", False
         elif not hit.changes_call and any(each.dtype == torch.float64 for each in given):
-            reason = "float64 is never cast"
-        return replace(decision, operator=dispatcher.packet_name(hit.op), rule=rule, reason=reason)
+            reason, is_override = "float64 is never cast", False
+        name = dispatcher.packet_name(hit.op)
+        return replace(decision, operator=name, rule=rule, reason=reason, is_override=is_override)
 
     def _direct_action(self, node: fx.Node, site: Site, seen: Observation, hit: Hit) -> CastInputs | SetDtype | None:
         if hit.overload is None:
@@ -129,7 +130,7 @@ class _Planner:
             sharing = self._sharing(operands[position], site, hit, cacheable)
             is_weight = sharing in (Sharing.WEIGHT, Sharing.TRACKED_WEIGHT, Sharing.MAYBE_WEIGHT) and site.grad
             private = written or (seen.returns_its_cast and not is_weight)
-            yield Cast(position, dtype, Sharing.NONE if private else sharing, write_back=written)
+            yield Cast(position, dtype, Sharing.NONE if private else sharing, written, is_cached=cacheable)
 
     def _sharing(self, operand: fx.Node, site: Site, hit: Hit, cacheable: bool) -> Sharing:
         value, is_input = graphs.value_of(operand), operand.op == "placeholder"
@@ -175,13 +176,6 @@ class _Planner:
         return replace(unknown, action=Recurse(tuple(zip(bodies, plans, strict=True))))
 
 
-def operator_name(node: fx.Node) -> str:
-    """What a report calls the target of `node`."""
-    if isinstance(node.target, Op):
-        return dispatcher.packet_name(node.target)
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
-
-
 def _opaque(decision: Decision, given: list[Tensor], why: str) -> Decision:
     """Where autocast would find nothing to cast, the call can stay as it is."""
     if not any(each.is_floating_point() and each.device.type in decision.site.state.enabled for each in given):
@@ -195,7 +189,7 @@ def _rule_of_kernel(hit: Hit) -> Rule:
 
 
 def _only_unpacks(node: fx.Node) -> bool:
-    first: Any = node.args[0] if node.args else None
+    first = node.args[0] if node.args else None
     return (
         node.target is operator.getitem
         and isinstance(first, fx.Node)
@@ -218,5 +212,5 @@ def _changes_metadata(node: fx.Node) -> bool:
 def _kernel_reads_requires_grad(hit: Hit) -> bool:
     """`matmul` folds a strided batch into one `mm` only if the matrix requires grad, and `bmm` rounds differently."""
     is_matmul = dispatcher.packet_name(hit.op) in ("aten.linear", "aten.matmul")
-    first = hit.given[0]
-    return is_matmul and any(each.dim() >= 3 and not (each is first and each.is_contiguous()) for each in hit.given)
+    strided = (each.dim() >= 3 and not (each is hit.given[0] and each.is_contiguous()) for each in hit.given)
+    return is_matmul and any(strided)

@@ -1,10 +1,11 @@
 """The plan for a symbolically traced graph, where nothing is known about a node but its target.
 
-With no values to probe, a call is looked up by name. Unless that settles it, it is opaque.
+With no values to probe, a call is looked up by name. Unless that decides it, it is opaque.
 """
 
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import assert_never
 
 import torch
 from torch import fx, nn
@@ -13,10 +14,11 @@ from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import regions
 from amp_fx.passes.decisions import CastAtRunTime, Decision, Plan, RunOpaque
-from amp_fx.passes.plan import operator_name
+from amp_fx.passes.marks import operator_name
 from amp_fx.passes.regions import Site
-from amp_fx.policy import Rule, operators, rules
-from amp_fx.policy.rulebook import Rulebook, Verdict
+from amp_fx.policy import operators, rules
+from amp_fx.policy.rulebook import Rulebook
+from amp_fx.policy.rules import Demand, Meaning, Precision
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 
@@ -33,15 +35,15 @@ _PLAIN_TARGETS = {
 _MODULES = {nn.BatchNorm1d: "batch_norm", nn.BatchNorm2d: "batch_norm", nn.BatchNorm3d: "batch_norm"}
 
 
-def plan(graph: fx.Graph, owner: nn.Module, site: Site, rulebook: Rulebook) -> Plan:
-    """Decide on each node of `graph`."""
-    resolved = regions.resolve(graph.nodes, site)
+def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: Site, rulebook: Rulebook) -> Plan:
+    """Decide on each of `nodes`."""
+    resolved = regions.resolve(nodes, site)
     calls = {node: place for node, place in resolved.sites.items() if node.op.startswith("call_")}
     return Plan(resolved, {node: _decide(node, owner, place, rulebook) for node, place in calls.items()})
 
 
 def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> Decision:
-    target: Any = node.target
+    target: object = node.target
     if node.op == "call_module":
         target = _MODULES.get(type(graphs.attribute(owner, target)))
     ours = getattr(target, "__module__", "").startswith("amp_fx")
@@ -51,9 +53,8 @@ def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> 
     ops = [op for op in ops if not dispatcher.schema(op).is_mutable]
     if not ops and operators.lookup(target):  # in place
         return Decision(site)
-    scope = frozenset(site.overrides)
     verdicts = {
-        device: {verdict for op in ops if (verdict := rulebook.verdict(op, device, scope))}
+        device: {verdict for op in ops if (verdict := rulebook.verdict(op, device, site.overrides))}
         for device in site.state.enabled
     }
     ruled = [(device, verdict) for device, found in verdicts.items() for verdict in found]
@@ -61,14 +62,10 @@ def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> 
     is_reciprocal = target is operator.truediv and not isinstance(node.args[0], fx.Node)
     if ops and not ruled and not is_reciprocal and all(_is_plain(op, site) for op in ops):
         return Decision(site)
-    if len(ruled) == 1 and _rule_covers_call(node, name, ruled[0][1]):
+    if len(ruled) == 1 and (rule := ruled[0][1].rule) and _covers_call(node, name, meaning := rules.meaning_of(rule)):
         device, verdict = ruled[0]
-        if verdict.rule is Rule.BANNED:
-            raise AmpFxError(rules.ban_message(name) + source.of_node(node).suffix)
-        assert verdict.rule is not None
-        sets_dtype = verdict.rule in (Rule.FP32_SET_OPT_DTYPE, Rule.FP32_APPEND_DTYPE)
-        idle = verdict.rule is Rule.KEEP or (sets_dtype and _names_dtype(node))
-        return Decision(site, None if idle else CastAtRunTime(verdict.rule, device), name, verdict.rule, verdict.reason)
+        action = _action(node, name, meaning, device)
+        return Decision(site, action, name, rule, verdict.reason, is_override=verdict.is_override)
     return Decision(
         site, RunOpaque(), name, reason="opaque: what it calls depends on its inputs, which are not known yet"
     )
@@ -80,11 +77,25 @@ def _is_plain(op: Op, site: Site) -> bool:
     return not dispatcher.is_composite(op) or dispatcher.packet_name(op).removeprefix("aten.") in _PLAIN_COMPOSITES
 
 
-def _rule_covers_call(node: fx.Node, name: str, verdict: Verdict) -> bool:
+def _action(node: fx.Node, name: str, meaning: Meaning, device: str) -> CastAtRunTime | None:
+    match meaning:
+        case Precision():
+            return CastAtRunTime(meaning, device)
+        case Demand.FP32_RESULT:
+            return None if _names_dtype(node) else CastAtRunTime(meaning, device)
+        case Demand.REFUSAL:
+            raise AmpFxError(rules.ban_message(name) + source.of_node(node).suffix)
+        case Demand.NOTHING:
+            return None
+        case _:
+            assert_never(meaning)
+
+
+def _covers_call(node: fx.Node, name: str, meaning: Meaning) -> bool:
     """Whether casting the arguments of the Python call is the same as casting those of the operator."""
-    if verdict.rule is None or node.op == "call_module" or name.endswith(("batch_norm", "instance_norm")):
+    if node.op == "call_module" or name.endswith(("batch_norm", "instance_norm")):
         return False
-    if verdict.rule in (Rule.FP32_SET_OPT_DTYPE, Rule.FP32_APPEND_DTYPE):
+    if meaning is Demand.FP32_RESULT:
         return (
             None not in node.args
             and not isinstance(node.target, Op)

@@ -15,8 +15,9 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Site
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
-from amp_fx.policy.rules import Effect, Rule
+from amp_fx.policy.rules import CallInstead, Rule
 from amp_fx.runtime import context, eager
+from amp_fx.runtime.context import Call, Handler, PassOn
 from amp_fx.support import flops
 from amp_fx.support.errors import AmpFxError, first_line
 from amp_fx.support.invocation import Invocation
@@ -36,7 +37,7 @@ class Hit:
     result_dtype: torch.dtype | None = None  # some registered kernels cast the result back
     given: list[Tensor] = field(default_factory=list)
     statistics: list[Tensor] = field(default_factory=list)
-    result: Any = None
+    result: object = None
 
     @property
     def changes_call(self) -> bool:
@@ -48,10 +49,10 @@ class Hit:
 class Observation:
     """What a node did. Positions count its node arguments, in the order of `operands`."""
 
-    inputs: list[Any]
+    inputs: list[object]
     hits: list[Hit] = field(default_factory=list)
     obstacle: str = ""  # why the node cannot be made explicit
-    result: Any = None
+    result: object = None
     writes: frozenset[int] = frozenset()
     pure: bool = False
     returns_its_cast: bool = False
@@ -76,16 +77,16 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def invoke(node: fx.Node, values: list[Any], **extra: Any) -> Any:
+def invoke(node: fx.Node, values: list[object], **extra: object) -> object:
     """Call the target of `node`, with `values` for its `operands`."""
     remaining = iter(values)
-    args, kwargs = _thawed(fx.map_arg((node.args, node.kwargs), lambda _: next(remaining)))
+    args, kwargs = _thawed(graphs.values_in((node.args, node.kwargs), lambda _: next(remaining)))
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs | extra)
     return node.target(*args, **kwargs | extra)
 
 
-def _thawed(value: Any) -> Any:
+def _thawed(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _thawed(item) for key, item in value.items()}
     if isinstance(value, list) or type(value) is tuple:
@@ -93,14 +94,14 @@ def _thawed(value: Any) -> Any:
     return value
 
 
-def signature(node: fx.Node, describe: Callable[[Any], Any]) -> tuple[Any, str]:
+def signature(node: fx.Node, describe: Callable[[object], object]) -> tuple[object, str]:
     """Equal for two nodes that make the same call, on values that `describe` finds alike."""
     distinct: dict[fx.Node, int] = {}
 
-    def entry(operand: fx.Node) -> Any:
+    def entry(operand: fx.Node) -> object:
         return distinct.setdefault(operand, len(distinct)), tensors.tree_map(describe, graphs.value_of(operand))
 
-    return node.target, repr(fx.map_arg((node.args, node.kwargs), entry))
+    return node.target, repr(graphs.values_in((node.args, node.kwargs), entry))
 
 
 class Prober:
@@ -109,9 +110,9 @@ class Prober:
     def __init__(self, rulebook: Rulebook) -> None:
         self._rulebook = rulebook
         self._mode = tensors.new_fake_mode()
-        self._seen: dict[Any, Observation] = {}
+        self._seen: dict[object, Observation] = {}
 
-    def observe(self, node: fx.Node, site: Site, **extra: Any) -> Observation:
+    def observe(self, node: fx.Node, site: Site, **extra: object) -> Observation:
         """What `node` does at `site`, with `extra` keyword arguments added."""
         key = (signature(node, _concrete_description), site, repr(extra))
         if key not in self._seen:
@@ -119,21 +120,21 @@ class Prober:
         return self._seen[key]
 
     @contextlib.contextmanager
-    def at(self, site: Site, observer: Callable[..., Any] | None = None) -> Iterator[None]:
+    def at(self, site: Site, handler: Handler = eager.under_tracer) -> Iterator[None]:
         """Run fake tensors as they would run at `site`."""
-        call = context.Call(self._rulebook, scope=frozenset(site.overrides), observer=observer, exporting=True)
+        call = context.Call(self._rulebook, scope=site.overrides, handler=handler)
         with warnings.catch_warnings(), torch.set_grad_enabled(site.grad), context.running(call, site.state):
             warnings.simplefilter("ignore")
             yield
 
-    def _run(self, node: fx.Node, site: Site, extra: dict[str, Any]) -> Observation:
+    def _run(self, node: fx.Node, site: Site, extra: dict[str, object]) -> Observation:
         seen = Observation([])
         log = _OperatorLog()
         try:
             with self._mode, tensors.cpp_dispatcher():
                 fresh = functools.cache(lambda operand: tensors.tree_map(_concrete_copy, graphs.value_of(operand)))
                 seen.inputs = [fresh(operand) for operand in operands(node)]
-                with self.at(site, _Observer(self._rulebook, site, seen, log)), log:
+                with self.at(site, _Observer(seen, log)), log:
                     seen.result = invoke(node, seen.inputs, **extra)
         except AmpFxError:
             raise
@@ -154,7 +155,7 @@ class Prober:
         return seen
 
 
-def _concrete_description(value: Any) -> Any:
+def _concrete_description(value: object) -> object:
     if not isinstance(value, Tensor):
         return tensors.example_number(value)
     if value.layout != torch.strided or value.is_nested:
@@ -163,7 +164,7 @@ def _concrete_description(value: Any) -> Any:
     return f"{value.dtype} {value.device} {value.requires_grad} {numbers}"
 
 
-def _concrete_copy(value: Any) -> Any:
+def _concrete_copy(value: object) -> object:
     if not isinstance(value, Tensor):
         return tensors.example_number(value)
     if value.layout != torch.strided:
@@ -185,7 +186,9 @@ class _OperatorLog(tensors.TorchDispatchMode):
         self.flops: dict[torch.dtype, int] = {}
         self.pure = True
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         invocation = Invocation(op, args, kwargs or {})
         result = invocation()
         if op.namespace == "prim":
@@ -207,11 +210,11 @@ class _OperatorLog(tensors.TorchDispatchMode):
 class _Observer:
     """Takes the place of the intercepting kernel, and records what it would do."""
 
-    def __init__(self, rulebook: Rulebook, site: Site, seen: Observation, log: _OperatorLog) -> None:
-        self._rulebook, self._site, self._seen, self._log = rulebook, site, seen, log
-        self._arrivals: list[tuple[Invocation, Any]] | None = None
+    def __init__(self, seen: Observation, log: _OperatorLog) -> None:
+        self._seen, self._log = seen, log
+        self._arrivals: list[tuple[Invocation, object]] | None = None
 
-    def __call__(self, invocation: Invocation, pass_on: Callable[[bool], Any]) -> Any:
+    def __call__(self, call: Call, invocation: Invocation, pass_on: PassOn) -> object:
         op, device = invocation.op, eager.device_of(invocation)
         if self._arrivals is not None:  # inside a registered kernel
             result = pass_on(True)
@@ -220,7 +223,7 @@ class _Observer:
         if device is None:
             return pass_on(True)
         enabled = torch.is_autocast_enabled(device)
-        verdict = self._rulebook.verdict(op, device, frozenset(self._site.overrides))
+        verdict = call.rulebook.verdict(op, device, call.scope)
         if verdict is None:
             if enabled and operators.hides_calls(op, device):
                 self._seen.obstacle = eager.hidden_reason(dispatcher.packet_name(op))
@@ -232,17 +235,17 @@ class _Observer:
             hit.result = self._follow_kernel(hit, invocation, pass_on)
             return hit.result
         rule = verdict.rule if enabled and verdict.rule else Rule.KEEP
-        effect: Effect = rules.effect_of(rule, invocation, device, torch.get_autocast_dtype(device))
+        effect = rules.effect_of(rule, invocation, device, torch.get_autocast_dtype(device))
 
         def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             hit.casts.append((tensor, dtype))
             return tensor.to(dtype)
 
-        hit.overload = effect.overload
+        hit.overload = effect.call.op if isinstance(effect, CallInstead) else None
         hit.result = eager.apply(effect, invocation, device, cast)
         return hit.result
 
-    def _follow_kernel(self, hit: Hit, invocation: Invocation, pass_on: Callable[[bool], Any]) -> Any:
+    def _follow_kernel(self, hit: Hit, invocation: Invocation, pass_on: PassOn) -> object:
         """Describe a kernel that no row describes, provided that it only casts and calls its operator."""
         start, self._arrivals = len(self._log.copies), []
         result = pass_on(True)
@@ -251,17 +254,17 @@ class _Observer:
         origin = {id(copy): original for original, copy in copies}
         inner, returned = arrivals[-1] if arrivals else (None, None)
 
-        def plain(call: Invocation) -> list[Any]:
+        def plain(call: Invocation) -> list[object]:
             leaves = tensors.tree_leaves(call.named())
             return [id(origin.get(id(each), each)) if isinstance(each, Tensor) else each for each in leaves]
 
-        recast = isinstance(result, Tensor) and origin.get(id(result)) is returned
+        recast = result.dtype if isinstance(result, Tensor) and origin.get(id(result)) is returned else None
         same_result = list(map(id, tensors.tree_leaves(result))) == list(map(id, tensors.tree_leaves(returned)))
         if inner is None or inner.op is not hit.op or plain(inner) != plain(invocation) or not (recast or same_result):
             self._seen.obstacle = f"the autocast kernel of {hit.op} does more than cast"
             return result
         arrived = set(map(id, inner.tensors())) - set(map(id, hit.given))
         hit.casts = [(original, copy.dtype) for original, copy in copies if id(copy) in arrived]
-        hit.result_dtype = result.dtype if recast else None
+        hit.result_dtype = recast
         hit.cached = not dispatcher.has_python_autocast_kernel(hit.op, hit.device)
         return result

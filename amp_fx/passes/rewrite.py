@@ -1,36 +1,28 @@
 """Rewrite: carries out a plan. It decides nothing, except which uses share a cast."""
 
 import operator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import assert_never
 
 import torch
 from torch import fx, nn
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import probe
+from amp_fx.passes import marks, probe
 from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype
+from amp_fx.passes.marks import Conversion
 from amp_fx.passes.sharing import Caster, Form
-from amp_fx.policy import Rule, rules
+from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook
+from amp_fx.policy.rules import Demand
 from amp_fx.runtime import casts as runtime
 from amp_fx.runtime import subgraphs
 from amp_fx.runtime.eager import Opaque
+from amp_fx.support.invocation import Invocation
 
 
-@dataclass
-class Rewritten:
-    """A rewritten graph's account of itself."""
-
-    decisions: dict[fx.Node, Decision] = field(default_factory=dict)  # for inlined nodes too
-    casts: dict[fx.Node, fx.Node] = field(default_factory=dict)  # each cast, and the call it was made for
-    private: set[fx.Node] = field(default_factory=set)  # casts that must be made anew in each call
-    bodies: dict[fx.Node, list[tuple[fx.Graph, "Rewritten"]]] = field(default_factory=dict)
-
-
-def rewrite(plan: Plan, owner: nn.Module, rulebook: Rulebook, form: Form) -> Rewritten:
-    """Change the graph that `plan` was made for, in place."""
+def rewrite(plan: Plan, owner: nn.Module, rulebook: Rulebook, form: Form) -> None:
+    """Change the graph that `plan` was made for, in place. Each call gets its decision as a mark."""
     if form is Form.ALONE and plan.any(lambda each: isinstance(each.action, Recurse | RunOpaque)):
         form = Form.PART
     rewriter = _Rewriter(owner, rulebook, form)
@@ -40,20 +32,18 @@ def rewrite(plan: Plan, owner: nn.Module, rulebook: Rulebook, form: Form) -> Rew
     for marker in reversed(plan.regions.markers):
         marker.replace_all_uses_with(None)  # type: ignore[arg-type]
         marker.graph.erase_node(marker)
-    return rewriter.done
 
 
 class _Rewriter:
     def __init__(self, owner: nn.Module, rulebook: Rulebook, form: Form) -> None:
         self._owner, self._rulebook, self._form = owner, rulebook, form
         self._caster = Caster(form)
-        self.done = Rewritten()
 
     def visit(self, node: fx.Node, decision: Decision) -> None:
         if graphs.is_erased(node):  # it unpacked the result of a composite that is now inlined
             return
         written = [each for position, each in enumerate(probe.operands(node)) if position in decision.writes]
-        self.done.decisions[node] = decision
+        marks.set_decision(node, decision)
         with node.graph.inserting_before(node):
             match decision.action:
                 case CastInputs() as action:
@@ -68,51 +58,55 @@ class _Rewriter:
                     self._recurse(node, bodies)
                 case RunOpaque():
                     self._make_opaque(node, decision)
-                case None if node.target is torch.clear_autocast_cache:
-                    self._clear_cache(node)
+                case None:
+                    if node.target is torch.clear_autocast_cache:
+                        self._clear_cache(node)
+                case unknown:
+                    assert_never(unknown)
         self._caster.forget(written)
 
     def _cast_inputs(self, node: fx.Node, action: CastInputs, decision: Decision) -> None:
         operands = probe.operands(node)
         for cast in action.casts:
             original = operands[cast.position]
-            made, private = self._caster.cast(original, cast, decision.site.grad)
-            operands[cast.position] = self._adopt(made, node)
-            if private:
-                self.done.private.add(made)
+            made = operands[cast.position] = self._caster.cast(original, cast, decision.site.grad)
+            if not made.users:
+                marks.inherit_origin(made, node)
             if cast.write_back:
                 with node.graph.inserting_after(node):
                     copy = node.graph.call_function(torch.ops.aten.copy_.default, (original, made))
-                graphs.inherit_origin(copy, node)
+                marks.inherit_origin(copy, node)
                 graphs.set_value(copy, graphs.value_of(original), like=node)
-                self.done.decisions[copy] = Decision(decision.site, writes=frozenset({0}))
+                marks.set_decision(copy, Decision(decision.site, writes=frozenset({0})))
         _set_operands(node, operands)
         if action.result_dtype is not None:
             with node.graph.inserting_after(node):
-                result = self._adopt(self._caster.convert(node, action.result_dtype), node)
-            self.done.private.add(result)
+                result = self._caster.convert(node, Conversion(action.result_dtype, is_private=True, is_of_result=True))
+            marks.inherit_origin(result, node)
+            graphs.set_value(result, graphs.value_of(node), like=node)  # the one with the right aliases
             node.replace_all_uses_with(result, delete_user_cb=lambda user: user is not result)
 
     def _cast_at_run_time(self, node: fx.Node, action: CastAtRunTime, low: torch.dtype) -> None:
         graph, operands = node.graph, probe.operands(node)
-        if action.rule in (Rule.FP32_SET_OPT_DTYPE, Rule.FP32_APPEND_DTYPE):
+        if action.meaning is Demand.FP32_RESULT:
             first = node.args[0] if node.args else operands[0]
             node.update_kwarg("dtype", graph.call_function(runtime.fp32_if_eligible, (first, action.device)))
             return
-        dtype: Any = low if action.rule is Rule.LOWER else torch.float32
-        if action.rule is Rule.PROMOTE:
-            dtype = graph.call_function(runtime.promoted_dtype, (operands, low, action.device))
+        fixed = action.meaning.fixed_dtype(low)
+        dtype = fixed or graph.call_function(runtime.promoted_dtype, (operands, low, action.device))
         made = [graph.call_function(runtime.cast, (each, dtype, action.device)) for each in reversed(operands)]
-        _set_operands(node, [self._adopt(each, node) for each in made][::-1])
+        for each in made:
+            marks.set_conversion(each, Conversion(fixed, device=action.device))
+            marks.inherit_origin(each, node)
+        _set_operands(node, made[::-1])
 
     def _inline(self, node: fx.Node, action: Inline) -> None:
-        del self.done.decisions[node]
         copies = dict(zip(action.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
         for inner in action.plan.decisions:
             copies[inner] = node.graph.node_copy(inner, copies.__getitem__)
-            copies[inner].meta = {}
+            copies[inner].meta = marks.of_other_passes(node)
             graphs.set_value(copies[inner], graphs.value_of(inner), like=node)
-            graphs.inherit_origin(copies[inner], node)
+            marks.inherit_origin(copies[inner], node)
         # Through a node, so that it stays up to date when an inner composite is opened in turn.
         results = node.graph.call_function(tuple, (fx.map_arg(action.graph.output_node().args[0], copies.get),))
         for inner, decision in action.plan.decisions.items():
@@ -121,33 +115,32 @@ class _Rewriter:
         node.graph.erase_node(results)
         self._replace(node, result)
 
-    def _replace(self, node: fx.Node, result: Any) -> None:
+    def _replace(self, node: fx.Node, result: object) -> None:
         """Let the users of `node` use `result`, a node or a tuple of them."""
         if isinstance(result, tuple | list):
             for user in list(node.users):
                 if user.target is operator.getitem and isinstance(user.args[1], int):
                     self._replace(user, result[user.args[1]])
-        elif isinstance(result, fx.Node) and result in self.done.decisions:
+        elif isinstance(result, fx.Node) and marks.decision_of(result):
             graphs.set_value(result, graphs.value_of(node), like=node)  # the one with the right aliases
-        node.replace_all_uses_with(result)
-        graphs.note_replacement(node, result)
-        node.graph.erase_node(node)
+        graphs.replace(node, result)
 
     def _recurse(self, node: fx.Node, bodies: tuple[tuple[fx.GraphModule, Plan], ...]) -> None:
         name = graphs.higher_order_name(node) or ""
         # PyTorch traces the bodies of control flow again for backward, where no call is running.
-        traced_again = name in ("cond", "map_impl", "scan", "while_loop") and self._form is Form.PART
+        traced_again = name in ("cond", "map_impl", "scan", "while_loop") and self._form.shares_weights
         form = Form.COMPILED if traced_again else self._form
-        self.done.bodies[node] = [(body.graph, rewrite(plan, body, self._rulebook, form)) for body, plan in bodies]
+        for body, plan in bodies:
+            rewrite(plan, body, self._rulebook, form)
         if name == "wrap_with_autocast":
             node.update_arg(2, False)
-        elif name.endswith("activation_checkpoint") and self._form is Form.PART:
+        elif name.endswith("activation_checkpoint") and self._form.shares_weights:
             graphs.retarget(node, subgraphs.checkpoint)
             body, (holder, *_) = bodies[0][0], node.all_input_nodes
             if (context_fn := graphs.checkpoint_context(body)) is not None:
                 vars(body)["context_fn"] = context_fn
                 node.update_kwarg("context_fn", node.graph.create_node("get_attr", f"{holder.target}.context_fn"))
-        elif name == "autograd_function_apply" and self._form is Form.PART:
+        elif name == "autograd_function_apply" and self._form.shares_weights:
             graphs.retarget(node, subgraphs.autograd_function)
             for body, _ in bodies:
                 _leave_grad_mode_to_autograd(body.graph)
@@ -156,30 +149,21 @@ class _Rewriter:
 
     def _make_opaque(self, node: fx.Node, decision: Decision) -> None:
         site, function = decision.site, graphs.as_function(node)
-        graphs.retarget(
-            node, Opaque(decision.operator, function, site.state, self._rulebook, frozenset(site.overrides))
-        )
+        graphs.retarget(node, Opaque(decision.operator, function, site.state, self._rulebook, site.overrides))
 
     def _clear_cache(self, node: fx.Node) -> None:
         self._caster.forget_weights()
         if self._form.runs_as_python:
             graphs.retarget(node, runtime.forget_weight_casts)
         else:
-            del self.done.decisions[node]
             node.graph.erase_node(node)
-
-    def _adopt(self, cast: fx.Node, user: fx.Node) -> fx.Node:
-        if cast not in self.done.casts:
-            self.done.casts[cast] = user
-            graphs.inherit_origin(cast, user)
-        return cast
 
 
 def _set_dtype(node: fx.Node, overload: Op | None) -> None:
     if overload is None:
         node.update_kwarg("dtype", torch.float32)
     else:
-        call = rules.with_fp32_result(rules.Invocation(node.target, node.args, dict(node.kwargs)), overload)  # type: ignore[arg-type]
+        call = rules.with_fp32_result(Invocation(node.target, node.args, dict(node.kwargs)), overload)  # type: ignore[arg-type]
         graphs.retarget(node, call.op)
         node.args, node.kwargs = call.args, call.kwargs
 

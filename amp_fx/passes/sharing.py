@@ -1,13 +1,16 @@
 """Makes cast nodes, and lets several uses share one wherever every bit stays the same."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
+from amp_fx.passes import marks
 from amp_fx.passes.decisions import Cast, Sharing
+from amp_fx.passes.marks import Conversion
 from amp_fx.runtime import casts as runtime
 
 # Below this, an autograd function costs more time than the cast that it saves.
@@ -19,13 +22,20 @@ class Form(enum.Enum):
 
     ALONE = enum.auto()  # it is the whole call
     PART = enum.auto()  # other graphs or Python in the same call may use the same weights
+    REPEATED = enum.auto()  # it is one of many calls that a method makes, with the same weights
+    SYMBOLIC = enum.auto()  # it was traced without inputs, and is the whole call
     COMPILED = enum.auto()  # another compiler takes it next
     EXPORTED = enum.auto()  # aten operators alone, with their values
 
     @property
     def runs_as_python(self) -> bool:
         """Whether the graph may call the functions of `runtime`."""
-        return self in (Form.ALONE, Form.PART)
+        return self not in (Form.COMPILED, Form.EXPORTED)
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the gradients of its weights may also come from elsewhere in the call."""
+        return self in (Form.PART, Form.REPEATED)
 
 
 @dataclass
@@ -41,33 +51,44 @@ class Caster:
 
     def __init__(self, form: Form) -> None:
         self._form = form
-        self._weights: dict[tuple[int, torch.dtype], _Shared] = {}
+        self._weights: dict[tuple[object, torch.dtype], _Shared] = {}
         self._values: dict[tuple[fx.Node, torch.dtype], _Shared] = {}
         self._input_storages: set[int] | None = None
 
-    def cast(self, source: fx.Node, cast: Cast, grad: bool) -> tuple[fx.Node, bool]:
-        """The node for one use of `source`, and whether it is that use's alone."""
+    def cast(self, source: fx.Node, cast: Cast, grad: bool) -> fx.Node:
+        """The node for one use of `source`."""
         if cast.sharing is Sharing.NONE:
-            return self.convert(source, cast.dtype), True
+            return self.convert(source, Conversion(cast.dtype, is_private=True))
+        if self._form is Form.EXPORTED and grad:  # any of its inputs may come to require grad
+            leaf = _input_behind(source) if cast.is_cached and graphs.value_of(source).dtype == torch.float32 else None
+            return self.convert(source, Conversion(cast.dtype)) if leaf is None else self._weight(leaf, cast, grad)
         if cast.sharing in (Sharing.VALUE, Sharing.MEMORY):
-            return self._activation(source, cast), False
-        return self._weight(source, cast, grad), False
+            return self._activation(source, cast)
+        return self._weight(source, cast, grad)
 
-    def convert(self, source: fx.Node, dtype: torch.dtype) -> fx.Node:
-        """A new, plain cast."""
-        graph, name = source.graph, cast_name(source, dtype)
-        if self._form is not Form.EXPORTED:
-            return graph.create_node("call_method", "to", (source, dtype), name=name)
-        node = graph.create_node("call_function", graphs.TO_COPY, (source,), {"dtype": dtype}, name=name)
-        with tensors.fake_mode_of(value := graphs.value_of(source)):
+    def convert(
+        self, source: fx.Node, conversion: Conversion, function: Callable[..., Tensor] | None = None
+    ) -> fx.Node:
+        """A new cast: a plain one, or a call of `function` with the source and the dtype."""
+        dtype = conversion.dtype
+        assert dtype is not None
+        graph, name, value = source.graph, cast_name(source, dtype), graphs.value_of(source)
+        if self._form is Form.EXPORTED:
+            node = graph.create_node("call_function", graphs.TO_COPY, (source,), {"dtype": dtype}, name=name)
+        else:
+            node = graph.create_node(
+                "call_function" if function else "call_method", function or "to", (source, dtype), name=name
+            )
+        with tensors.fake_mode_of(value), torch.set_grad_enabled(conversion.is_cached):
             graphs.set_value(node, value.to(dtype), like=source)
+        marks.set_conversion(node, conversion)
         return node
 
     def forget(self, written: list[fx.Node]) -> None:
         """End the sharing for all that is in the same memory as these nodes."""
         if not written:
             return
-        storages = {tensors.storage_id(each) for each in tensors.tensors_in([graphs.value_of(n) for n in written])}
+        storages = set().union(*map(graphs.storages_of, written))
         # Inputs that were apart at capture may overlap in a later call.
         hits_input = any(self._is_input(written[0].graph, storage) for storage in storages)
         self._weights = {key: each for key, each in self._weights.items() if each.storage not in storages}
@@ -86,37 +107,29 @@ class Caster:
         if earlier is not None and not needs_gradient and not earlier.has_gradient:
             return earlier.node
         if earlier is not None and needs_gradient and self._form.runs_as_python and _is_large(source):
-            arguments = (source, earlier.node)
-            return source.graph.create_node(
-                "call_function", runtime.reuse_cast, arguments, name=cast_name(source, cast.dtype)
-            )
-        node = self.convert(source, cast.dtype)
-        self._values[source, cast.dtype] = self._remember(node, source, needs_gradient)
+            node = self.convert(source, Conversion(cast.dtype, is_reused=True), runtime.reuse_cast)
+            node.update_arg(1, earlier.node)
+        else:
+            node = self.convert(source, Conversion(cast.dtype))
+            self._values[source, cast.dtype] = self._remember(node, source, needs_gradient)
+        graphs.value_of(node).requires_grad_(needs_gradient)
         return node
 
     def _weight(self, source: fx.Node, cast: Cast, grad: bool) -> fx.Node:
         key = (id(graphs.value_of(source)), cast.dtype)  # `w.float()` is another node, but the same weight
-        earlier = self._weights.get(key)
+        earlier, conversion = self._weights.get(key), Conversion(cast.dtype, is_cached=True)
         if not self._form.runs_as_python:
             is_leaf = graphs.value_of(source).is_leaf
             if earlier is None or not is_leaf or (grad and not earlier.has_gradient):
-                earlier = self._weights[key] = self._remember(self.convert(source, cast.dtype), source, grad)
+                earlier = self._weights[key] = self._remember(self.convert(source, conversion), source, grad)
             return earlier.node
-        first = earlier is None
+        is_doubtful = cast.sharing is Sharing.MAYBE_WEIGHT and earlier is not None  # only the call can tell
         if earlier is None:
-            earlier = self._weights[key] = self._remember(self.convert(source, cast.dtype), source, grad)
-        if (
-            (grad and (self._form is Form.PART or not earlier.has_gradient))
-            or cast.sharing is Sharing.TRACKED_WEIGHT
-            or (cast.sharing is Sharing.MAYBE_WEIGHT and not first)
-        ):
+            earlier = self._weights[key] = self._remember(self.convert(source, conversion), source, grad)
+        needs_history = grad and (self._form.shares_weights or not earlier.has_gradient)
+        if needs_history or is_doubtful or self._form is Form.REPEATED or cast.sharing is Sharing.TRACKED_WEIGHT:
             graphs.retarget(earlier.node, runtime.cast_weight)
-        if cast.sharing is Sharing.MAYBE_WEIGHT and not first:
-            arguments = (source, cast.dtype)
-            return source.graph.create_node(
-                "call_function", runtime.cast_weight, arguments, name=cast_name(source, cast.dtype)
-            )
-        return earlier.node
+        return self.convert(source, conversion, runtime.cast_weight) if is_doubtful else earlier.node
 
     def _remember(self, node: fx.Node, source: fx.Node, has_gradient: bool) -> _Shared:
         storage = tensors.storage_id(graphs.value_of(source))
@@ -124,8 +137,7 @@ class Caster:
 
     def _is_input(self, graph: fx.Graph, storage: int) -> bool:
         if self._input_storages is None:
-            values = [graphs.value_of(node) for node in graph.find_nodes(op="placeholder")]
-            self._input_storages = set(map(tensors.storage_id, tensors.tensors_in(values)))
+            self._input_storages = set().union(*map(graphs.storages_of, graph.find_nodes(op="placeholder")))
         return storage in self._input_storages
 
 
@@ -133,6 +145,14 @@ def cast_name(source: fx.Node, dtype: torch.dtype) -> str:
     """What to call the node that casts `source`."""
     short = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}.get(dtype, "cast")
     return f"{source.name.rstrip('_')}_{short}"
+
+
+def _input_behind(node: fx.Node) -> fx.Node | None:
+    """The input of an exported graph that `node` is, seen through calls that return the very same tensor."""
+    while marks.operator_name(node) in (*marks.CONVERTERS, "aten.contiguous", "aten.dropout") and node.all_input_nodes:
+        if graphs.storages_of(node) != graphs.storages_of(node := node.all_input_nodes[0]):
+            return None
+    return node if node.op == "placeholder" else None
 
 
 def _is_large(source: fx.Node) -> bool:

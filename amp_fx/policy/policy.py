@@ -41,7 +41,7 @@ class Policy:
     _document: Document
 
     @staticmethod
-    def load(source: "str | os.PathLike[str] | Policy") -> "Policy":
+    def load(source: "PolicySource") -> "Policy":
         """A built-in table by name, or a policy file by path. Nothing is imported or run."""
         if isinstance(source, Policy):
             return source
@@ -57,7 +57,7 @@ class Policy:
             )
         return Policy(files.read(path))
 
-    def override(self, rule: str, *, modules: Any = None, ops: Any = None, reason: str | None = None) -> "Policy":
+    def override(self, rule: str, *, modules: object = None, ops: object = None, reason: str | None = None) -> "Policy":
         """A new policy that gives `rule` to the selected modules, operators, or operators in modules.
 
         Args:
@@ -97,6 +97,9 @@ class Policy:
         lines += [(str(each.rule), str(each), f"override: {each.reason}".rstrip(": ")) for each in self.overrides]
         options = options if lines else {}
         return str(tabulate(lines, ("rule", "applies to", "from"), style, disable_numparse=True, **options))
+
+
+PolicySource = str | os.PathLike[str] | Policy
 
 
 def document_of(policy: Policy) -> Document:

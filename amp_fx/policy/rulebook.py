@@ -8,12 +8,12 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.policy import files, operators
 from amp_fx.policy.files import Document
 from amp_fx.policy.overrides import Override
-from amp_fx.policy.policy import Policy, document_of, mirrored_device, rows
+from amp_fx.policy.policy import Policy, Row, document_of, mirrored_device, rows
 from amp_fx.policy.rules import Rule
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 
-Scope = frozenset[int]  # the overrides whose modules are running, by their place in the policy
+Scope = tuple[int, ...]  # the overrides whose modules are running, outermost first, by their place in the policy
 
 _STOCK_DEVICES = ("cpu", "cuda", "xpu", "mps", "mtia", "maia")
 
@@ -24,6 +24,7 @@ class Verdict:
 
     rule: Rule | None
     reason: str
+    is_override: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Rulebook:
         """Whether eager autocast alone would do what this rulebook asks."""
         return self.policy == _own_policy(self.device)
 
-    def verdict(self, op: Op, device: str, scope: Scope = frozenset()) -> Verdict | None:
+    def verdict(self, op: Op, device: str, scope: Scope = ()) -> Verdict | None:
         """None means that `op` has no rule, though the operators that it calls may."""
         if operators.is_custom(op):  # its author can register a kernel at any time
             return self._decide(op, device, scope)
@@ -79,7 +80,7 @@ class Rulebook:
             return registered
         names = (str(op), dispatcher.packet_name(op))
         if override := _winning_override(document.overrides, names, scope):
-            return Verdict(override.rule, override_reason(override))
+            return Verdict(override.rule, override_reason(override), is_override=True)
         if registered and (device not in _STOCK_DEVICES or names[1] in operators.MORE_THAN_CASTS):
             return registered
         row = next(filter(None, map(_rows(document).get, names)), None)
@@ -123,7 +124,7 @@ def _policy_for(device: str, backend_rules: bool) -> Policy:
     return Policy.load(device if device in files.built_in_names() else "cuda")
 
 
-def _rows(document: Document) -> dict:
+def _rows(document: Document) -> dict[str, Row]:
     return rows(replace(document, overrides=()))
 
 

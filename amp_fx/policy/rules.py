@@ -1,8 +1,9 @@
 """What each rule does to one call of an aten operator. The meanings are those of PyTorch's autocast."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard, assert_never
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Rule(enum.StrEnum):
     KEEP = "keep"
 
     @classmethod
-    def parse(cls, name: Any) -> "Rule":
+    def parse(cls, name: object) -> "Rule":
         """The rule with this name, in any letter case."""
         text = str(name).strip().lower()
         if isinstance(name, str) and text in list(cls):
@@ -34,15 +35,65 @@ class Rule(enum.StrEnum):
         raise ArgumentError(f"Unknown rule {name!r}.{hint} The rules are {', '.join(cls)}.")
 
 
+class Precision(enum.Enum):
+    """The dtype to which a rule casts operands."""
+
+    LOW = enum.auto()
+    FP32 = enum.auto()
+    WIDEST = enum.auto()
+
+    def fixed_dtype(self, low: torch.dtype) -> torch.dtype | None:
+        """The dtype in a region that lowers to `low`. None if it is the `widest` of the operands."""
+        return {Precision.LOW: low, Precision.FP32: torch.float32, Precision.WIDEST: None}[self]
+
+
+class Demand(enum.Enum):
+    """What a rule does if it does not cast operands."""
+
+    NOTHING = enum.auto()
+    FP32_RESULT = enum.auto()  # through the operator's dtype argument
+    REFUSAL = enum.auto()
+
+
+# The one place that says what each rule means. A rule that turns an operand into several tensors is a new kind here,
+# and mypy then names each `match` that has to learn it.
+Meaning = Precision | Demand
+_MEANINGS: dict[Rule, Meaning] = {
+    Rule.LOWER: Precision.LOW,
+    Rule.FP32: Precision.FP32,
+    Rule.FP32_SET_OPT_DTYPE: Demand.FP32_RESULT,
+    Rule.FP32_APPEND_DTYPE: Demand.FP32_RESULT,
+    Rule.PROMOTE: Precision.WIDEST,
+    Rule.BANNED: Demand.REFUSAL,
+    Rule.KEEP: Demand.NOTHING,
+}
+
+
 @dataclass(frozen=True)
-class Effect:
-    """What a rule changes in a call: at most one of the two."""
+class CastOperands:
+    """Cast each eligible operand to `dtype`."""
 
-    cast_to: torch.dtype | None = None
-    overload: Op | None = None  # to be called with dtype=torch.float32
+    dtype: torch.dtype
 
 
-def is_eligible(value: Any, device: str) -> bool:
+@dataclass(frozen=True)
+class CallInstead:
+    """Make this other call, on the same tensors."""
+
+    call: Invocation
+
+
+Effect = CastOperands | CallInstead | None  # a meaning, for one call whose operands are known
+
+
+def meaning_of(rule: Rule) -> Meaning:
+    """What `rule` asks of any call."""
+    if rule not in _MEANINGS:
+        raise AmpFxError(f"amp_fx does not know what the rule '{rule}' means.")
+    return _MEANINGS[rule]
+
+
+def is_eligible(value: object, device: str) -> TypeGuard[Tensor]:
     """Whether any rule may cast `value`."""
     return (
         isinstance(value, Tensor)
@@ -53,25 +104,29 @@ def is_eligible(value: Any, device: str) -> bool:
 
 
 def effect_of(rule: Rule, call: Invocation, device: str, low: torch.dtype) -> Effect:
-    """What `rule` does to `call`, in a region that lowers `device` to `low`."""
-    match rule:
-        case Rule.LOWER:
-            return Effect(cast_to=low)
-        case Rule.FP32:
-            return Effect(cast_to=torch.float32)
-        case Rule.PROMOTE:
-            return Effect(cast_to=widest(list(call.tensors()), device, low))
-        case Rule.FP32_SET_OPT_DTYPE | Rule.FP32_APPEND_DTYPE:
-            overload = dtype_overload(call.op)
-            if overload is None:
-                return Effect(cast_to=torch.float32)
+    """What `rule` does to `call`, in a region that lowers `device` to `low`. A refusal is the caller's to raise."""
+    match meaning := meaning_of(rule):
+        case Precision():
+            return CastOperands(meaning.fixed_dtype(low) or widest(call.tensors(), device, low))
+        case Demand.FP32_RESULT:
+            if (overload := dtype_overload(call.op)) is None:
+                return CastOperands(torch.float32)
             first = next(call.tensors(), None)
-            if first is not None and is_eligible(first, device) and call.named().get("dtype") is None:
-                return Effect(overload=None if first.dtype == torch.float32 else overload)
-    return Effect()
+            if is_eligible(first, device) and first.dtype != torch.float32 and call.named().get("dtype") is None:
+                return CallInstead(with_fp32_result(call, overload))
+            return None
+        case Demand.NOTHING | Demand.REFUSAL:
+            return None
+        case _:
+            assert_never(meaning)
 
 
-def widest(values: list[Any], device: str, low: torch.dtype) -> torch.dtype:
+def refuses(rule: Rule | None) -> bool:
+    """Whether a call under `rule` is an error."""
+    return rule is not None and meaning_of(rule) is Demand.REFUSAL
+
+
+def widest(values: Iterable[object], device: str, low: torch.dtype) -> torch.dtype:
     """The dtype that the `promote` rule picks."""
     found = low
     for value in values:

@@ -3,13 +3,12 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from amp_fx.compat.state import State
-from amp_fx.policy.policy import Policy
+from amp_fx.policy.policy import Policy, PolicySource
 from amp_fx.policy.rulebook import Rulebook, default_policy
 from amp_fx.support import devices
 from amp_fx.support.batches import Batch
@@ -47,7 +46,12 @@ def _inside(dtypes: tuple[tuple[str, torch.dtype], ...], device: str, dtype: tor
 
 
 def settings_for(
-    model: nn.Module, example: Batch | None, device: Any, dtype: Any, policy: Any, enabled: bool | None = True
+    model: nn.Module,
+    example: Batch | None,
+    device: str | torch.device | None,
+    dtype: torch.dtype | None,
+    policy: PolicySource | None,
+    enabled: bool | None = True,
 ) -> Settings:
     """Check the arguments, and fill in those that were left out."""
     if device is None:

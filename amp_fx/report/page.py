@@ -32,7 +32,7 @@ def fragment(title: str, steps: list[Step]) -> str:
         f"<style>{diagram.STYLE}</style><h2>{html.escape(title)}</h2>",
         _summary(Totals.of(steps)),
         _LEGEND,
-        _exceptions("Overridden by the policy", [step.row for step in steps if step.row.reason.startswith("override")]),
+        _exceptions("Overridden by the policy", [step.row for step in steps if step.is_override]),
         _exceptions("Not explicit", [step.row for step in steps if tone(step.precision) == "opaque"]),
         '<h3>Modules</h3><p class="note">Open a module to see each decision and its reason.</p>',
         _tree(steps, 0, budget),

@@ -10,7 +10,7 @@ from typing import Any
 from tabulate import tabulate
 from torch import fx
 
-from amp_fx.module.mixed import viewer_of
+from amp_fx.module.mixed import inside_of
 from amp_fx.report import diagram, page, steps
 from amp_fx.report.steps import Row, Step
 from amp_fx.report.totals import Totals
@@ -121,8 +121,8 @@ def explain(mixed: fx.GraphModule) -> Report:
         >>> [(row.operator, row.rule, row.reason) for row in amp_fx.explain(mixed)]
         [('linear', 'lower', 'cpu table')]
     """
-    viewer = viewer_of(mixed)
-    program, settings = viewer.program, viewer.program.settings
-    notes = ["frozen"] * (program.snapshot is not None) + ["before the graph was edited"] * (viewer.edit is not None)
+    inside = inside_of(mixed)
+    program, settings = inside.program, inside.program.settings
+    notes = ["frozen"] * (not program.weights.is_trainable) + ["before the graph was edited"] * bool(inside.edited)
     title = ", ".join([f"{type(program.model).__name__} in {dtype_name(settings.dtype)} on {settings.device}", *notes])
-    return Report(title, steps.read(*viewer.everything()))
+    return Report(title, steps.read(*inside.views.everything()))

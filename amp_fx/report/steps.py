@@ -1,19 +1,18 @@
 """Reads rewritten graphs into plain data, from which every form of the report is made."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from amp_fx.capture.captured import Break, Lowered
+from amp_fx.capture.breaks import Break
 from amp_fx.compat import graphs, tensors
-from amp_fx.passes import probe
-from amp_fx.passes.decisions import Decision
-from amp_fx.passes.plan import operator_name
-from amp_fx.policy import Rule
+from amp_fx.passes import marks, probe
+from amp_fx.passes.decisions import Decision, RunOpaque
+from amp_fx.passes.lower import Lowered
+from amp_fx.passes.marks import operator_name
+from amp_fx.policy.rules import Demand, Precision, meaning_of
 from amp_fx.support import source
 from amp_fx.support.devices import LOW_DTYPES, dtype_name
 
@@ -46,6 +45,7 @@ class Step:
     key: int
     uses: tuple[int, ...]  # the keys of the steps whose results it takes
     precision: str  # the name of a dtype, or OPAQUE, or empty if unknown
+    is_override: bool = False
 
     @property
     def is_decision(self) -> bool:
@@ -55,9 +55,10 @@ class Step:
 
 def read(lowered: list[Lowered], breaks: list[Break]) -> list[Step]:
     """The steps of all graphs, then one for each graph break."""
-    steps = [step for number, each in enumerate(lowered, 1) for step in _steps(each, f"graph {number}")]
+    steps = [step for number, each in enumerate(lowered, 1) for step in _steps(each.graph, f"graph {number}")]
     for each in breaks:
-        row = Row(each.module, "graph break", OPAQUE, (), (), "", f"opaque: {each.reason}", str(each.line), "Python")
+        operator = "no capture" if each.is_internal else "graph break"
+        row = Row(each.module, operator, OPAQUE, (), (), "", f"opaque: {each.reason}", str(each.line), "Python")
         steps.append(Step(row, id(each), (), OPAQUE))
     return steps
 
@@ -74,75 +75,64 @@ def inside(path: str, module: str) -> bool:
     return not module or path == module or path.startswith(module + ".")
 
 
-def _steps(lowered: Lowered, name: str) -> Iterator[Step]:
-    rewritten = lowered.rewritten
-    origins: dict[fx.Node, tuple[int, ...]] = {}
-    for node in lowered.graph.nodes:
-        uses = tuple(dict.fromkeys(key for each in node.all_input_nodes for key in origins[each]))
-        decision, origins[node] = rewritten.decisions.get(node), uses
-        for number, (body, inner) in enumerate(rewritten.bodies.get(node, ()), 1):
-            nested = dataclasses.replace(lowered, graph=body, rewritten=inner, root=_module(node, lowered))
-            yield from _steps(nested, f"{name}, {operator_name(node)} {number}")
-        if decision is None or node in rewritten.bodies:
-            continue
-        row = _row(node, decision, lowered, name)
-        if row.reason or row.dtypes_out:
-            origins[node] = (id(node),)
-            yield Step(row, id(node), uses, _precision(row, decision))
-
-
-def _row(node: fx.Node, decision: Decision, lowered: Lowered, graph: str) -> Row:
-    casts = lowered.rewritten.casts
+def row_of(node: fx.Node, decision: Decision, graph: str) -> Row:
+    """The row for one call of a lowered graph."""
     operands = probe.operands(node)
-    own = [each for each in dict.fromkeys(operands) if casts.get(each) is node and each not in lowered.folded]
-    before = [graphs.value_of(each.all_input_nodes[0] if each in casts else each) for each in operands]
-    made = {each: dtype for each in own if isinstance(dtype := _cast_to(each), torch.dtype)}
+    ours = {each: found for each in operands if (found := marks.conversion_of(each)) and found.is_ours}
+    before = [graphs.value_of(each.all_input_nodes[0] if each in ours else each) for each in operands]
+    made = {
+        each: conversion.dtype
+        for each, conversion in ours.items()
+        if not (conversion.is_reused or conversion.is_of_result or marks.is_folded(each)) and _first_call(each) is node
+    }
     if node.target == "float" and source.is_ours(node):  # an input of a module that is overridden to fp32
-        own, made = [node], {node: torch.float32}
+        made = {node: torch.float32}
     return Row(
-        module=_module(node, lowered),
+        module=marks.module_of(node),
         operator=(decision.operator or operator_name(node)).removeprefix("aten."),
-        rule=OPAQUE if decision.reason.startswith(OPAQUE) else str(decision.rule or ""),
+        rule=OPAQUE if isinstance(decision.action, RunOpaque) else str(decision.rule or ""),
         dtypes_in=_dtypes(before),
         dtypes_out=_dtypes(graphs.value_of(node)),
         region=str(decision.site.state),
         reason=decision.reason,
         source=str(source.of_node(node)),
         graph=graph,
-        casts=tuple(
-            dtype_name(made[each]) if each in made else "widest" for each in own if each in made or _cast_to(each)
-        ),
+        casts=tuple(dtype_name(dtype) if dtype else "widest" for dtype in made.values()),
         bytes_cast=sum(_bytes(graphs.value_of(each.all_input_nodes[0])) for each in made),
         flops={dtype_name(dtype): work for dtype, work in decision.flops.items()},
     )
 
 
-def _cast_to(cast: fx.Node) -> Any:
-    """A dtype, or the node that computes it. None for a reused cast, which converts nothing."""
-    second = cast.kwargs.get("dtype") or cast.args[1]
-    return None if isinstance(second, fx.Node) and len(cast.args) == 2 else second
+def _steps(graph: fx.Graph, name: str) -> Iterator[Step]:
+    origins: dict[fx.Node, tuple[int, ...]] = {}
+    for node in graph.nodes:
+        uses = origins[node] = tuple(dict.fromkeys(key for each in node.all_input_nodes for key in origins[each]))
+        if (decision := marks.decision_of(node)) is None:
+            continue
+        for number, body in enumerate(decision.subgraphs, 1):
+            yield from _steps(body, f"{name}, {operator_name(node)} {number}")
+        if not decision.subgraphs and ((row := row_of(node, decision, name)).reason or row.dtypes_out):
+            origins[node] = (id(node),)
+            yield Step(row, id(node), uses, _precision(row, decision), decision.is_override)
+
+
+def _first_call(cast: fx.Node) -> fx.Node:
+    """The call that a shared cast is counted for."""
+    return min(filter(marks.decision_of, cast.users))
 
 
 def _precision(row: Row, decision: Decision) -> str:
-    if row.rule == OPAQUE:
-        return OPAQUE
-    if row.dtypes_out:
-        return row.dtypes_out[0]
-    if decision.rule in (Rule.FP32, Rule.FP32_SET_OPT_DTYPE, Rule.FP32_APPEND_DTYPE):
+    if row.rule == OPAQUE or row.dtypes_out:
+        return OPAQUE if row.rule == OPAQUE else row.dtypes_out[0]
+    meaning = decision.rule and meaning_of(decision.rule)  # in a symbolic graph, only the rule can tell
+    if meaning in (Precision.FP32, Demand.FP32_RESULT):
         return "float32"
-    return row.casts[0] if row.casts and decision.rule is Rule.LOWER else ""
+    return row.casts[0] if row.casts and meaning is Precision.LOW else ""
 
 
-def _module(node: fx.Node, lowered: Lowered) -> str:
-    for identity, path in reversed(graphs.module_stack(node)):
-        if identity is None or identity in lowered.paths:
-            return path if identity is None else lowered.paths[identity]
-    return lowered.root
-
-
-def _dtypes(values: Any) -> tuple[str, ...]:
+def _dtypes(values: object) -> tuple[str, ...]:
     return tuple(dtype_name(each.dtype) for each in tensors.tensors_in(values) if each.is_floating_point())
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     return tensors.example_number(value.numel()) * value.element_size() if isinstance(value, Tensor) else 0

@@ -1,7 +1,6 @@
 """The functions that rewritten graphs call where a plain `Tensor.to` would not do."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +15,7 @@ def _one_node(function: Function) -> Function:
     """When a graph is traced again, keep the call as it is."""
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         proxy = next((leaf for leaf in tensors.tree_leaves(args) if isinstance(leaf, fx.Proxy)), None)
         return function(*args) if proxy is None else proxy.tracer.create_proxy("call_function", call, args, {})
 
@@ -25,25 +24,25 @@ def _one_node(function: Function) -> Function:
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a leaf once for the whole call, however many graphs use it, as autocast's cache does."""
-    call = None if torch.compiler.is_dynamo_compiling() else context.current()
-    if call is None or not context.is_cached_by_autocast(weight):
+    call = None if torch.compiler.is_dynamo_compiling() else context.active.value
+    if call is None or not context.is_cached_by_autocast(weight) or torch.is_inference_mode_enabled():
         return weight.to(dtype)
     return call.casts.get(weight, dtype)
 
 
 def forget_weight_casts() -> None:
     """Stands for the author's `torch.clear_autocast_cache()`."""
-    if not torch.compiler.is_dynamo_compiling() and (call := context.current()) is not None:
+    if not torch.compiler.is_dynamo_compiling() and (call := context.active.value) is not None:
         call.casts.forget()
 
 
 class _Recast(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, converted: Tensor) -> Tensor:
+    def forward(ctx: object, source: Tensor, converted: Tensor) -> Tensor:
         return converted.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None  # autograd widens it to the dtype of the source
 
 
@@ -53,20 +52,20 @@ def reuse_cast(source: Tensor, converted: Tensor) -> Tensor:
 
 
 @_one_node
-def cast(value: Any, dtype: torch.dtype, device: str) -> Any:
+def cast(value: object, dtype: torch.dtype, device: str) -> object:
     """Cast what is eligible in `value`, for graphs that were traced without knowing dtypes or devices."""
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(cast(item, dtype, device) for item in value)
     return cast_weight(value, dtype) if is_eligible(value, device) and value.dtype != dtype else value
 
 
 @_one_node
-def promoted_dtype(values: list[Any], low: torch.dtype, device: str) -> torch.dtype:
+def promoted_dtype(values: list[object], low: torch.dtype, device: str) -> torch.dtype:
     """The dtype for an operator under the `promote` rule."""
     return widest(tensors.tree_leaves(values), device, low)
 
 
 @_one_node
-def fp32_if_eligible(value: Any, device: str) -> torch.dtype | None:
+def fp32_if_eligible(value: object, device: str) -> torch.dtype | None:
     """The dtype argument for an operator under the `fp32_set_opt_dtype` rule."""
     return torch.float32 if is_eligible(value, device) else None

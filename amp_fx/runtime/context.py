@@ -1,10 +1,8 @@
-"""The context of one call of a transformed model, which each thread has for itself."""
+"""What the dispatcher's kernel needs to know of the call that is running on its thread."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +10,11 @@ from torch import Tensor
 from amp_fx.compat import dispatcher, tensors
 from amp_fx.compat.state import State
 from amp_fx.policy.rulebook import Rulebook, Scope
-from amp_fx.policy.rules import Rule
+from amp_fx.support.invocation import Invocation
+from amp_fx.support.threads import PerThread
 
-
-@dataclass(frozen=True)
-class ModuleRule:
-    """What the overrides say about one module."""
-
-    rule: Rule | None = None  # for the module as a whole
-    index: int = -1  # the override that `rule` comes from
-    scope: Scope = frozenset()  # the operator overrides that hold inside it
+PassOn = Callable[[bool], object]  # lets an intercepted call go on, with or without its own autocast kernel
+Handler = Callable[["Call", Invocation, PassOn], object]
 
 
 def is_cached_by_autocast(tensor: Tensor) -> bool:
@@ -33,78 +26,55 @@ class WeightCasts:
     """Casts that are made once. Unlike autocast's cache, it notices when a weight is overwritten."""
 
     def __init__(self) -> None:
-        self._casts: dict[tuple[int, torch.dtype, bool], tuple[Tensor, int, Tensor]] = {}
+        self._casts: dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]] = {}
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether every cast of `tensor` must come from here, as those of a frozen weight must."""
         return False
 
     def forget(self) -> None:
-        """Cast each weight again at its next use, unless it is held."""
-        self._casts = {key: entry for key, entry in self._casts.items() if self.holds(entry[0])}
+        """Cast each weight again at its next use."""
+        self._casts.clear()
 
     def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
-        key, version = (id(weight), dtype, torch.is_inference_mode_enabled()), tensors.version(weight)
+        key, version = (id(weight), dtype), tensors.version(weight)
         entry = self._casts.get(key)
         if entry is None or entry[1] != version:
-            # A cast that is made under no_grad must serve the uses that follow, with grad.
-            with torch.set_grad_enabled(is_cached_by_autocast(weight) and not key[2]):
+            # A cast that is made without grad must serve the uses that follow, with grad.
+            with torch.inference_mode(False), torch.enable_grad():
                 entry = self._casts[key] = (weight, version, weight.to(dtype))
         return entry[2]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Call:
-    """Everything that the pieces of one call share."""
+    """One call of a transformed model."""
 
     rulebook: Rulebook
-    module_rules: dict[int, ModuleRule] = field(default_factory=dict)  # by the id of the module
     casts: WeightCasts = field(default_factory=WeightCasts)
-    scope: Scope = frozenset()
-    marks: tuple[str, ...] = ()  # of the overrides whose modules are running outside any graph
-    origins: dict[Any, Any] = field(default_factory=dict)  # the node of a flat graph behind each generated line
-    exporting: bool = False
-    in_method: bool = False  # such as generate, which makes many calls of modules
-    routed: dict[int, str] = field(default_factory=dict)  # those modules' paths, by id
-    route: Callable[..., Any] | None = None  # makes one of those calls
-    break_graph: Callable[[str], None] | None = None  # set while Dynamo traces
-    observer: Callable[..., Any] | None = None  # takes the place of the intercepting kernel
-    resume: Callable[[], Any] | None = None  # enters the same policy again, after the call has ended
-    driver: Any = None  # whatever started the call, for its own use
+    scope: Scope = ()
+    handler: Handler | None = None  # for tracers and observers, in place of simply following the policy
 
 
-class _Thread(threading.local):
-    call: Call | None = None
+active: PerThread[Call] = PerThread()
 
 
-_thread = _Thread()
-
-
-def current() -> Call | None:
-    """The innermost call on this thread."""
-    return _thread.call
+def current() -> Call:
+    """The innermost call on this thread, for code that runs only inside one."""
+    assert active.value is not None
+    return active.value
 
 
 @contextlib.contextmanager
-def running(call: Call, state: State, caller: State | None = None) -> Iterator[Call]:
+def running(call: Call, state: State, caller: State | None = None) -> Iterator[None]:
     """Run Python with autocast in `state`, under the policy of `call`. The caller's state comes back."""
-    grad, outer, _thread.call = torch.is_grad_enabled(), _thread.call, call
+    grad, outer, active.value = torch.is_grad_enabled(), active.value, call
     try:
         with state.installed(over=caller), dispatcher.intercepting():
-            yield call
+            yield
     except BaseException:
         torch.set_grad_enabled(grad)  # a graph has no `finally` around its no_grad blocks
         raise
     finally:
-        _thread.call = outer
-
-
-@contextlib.contextmanager
-def switched_to(call: Call) -> Iterator[None]:
-    """Go on in the same state, with another context."""
-    outer, _thread.call = _thread.call, call
-    try:
-        yield
-    finally:
-        _thread.call = outer
+        active.value = outer

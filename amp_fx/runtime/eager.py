@@ -5,9 +5,10 @@ and what keeps code that no graph holds, such as the loop of `generate`, under t
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn, assert_never
 
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ from amp_fx.compat.dispatcher import Keys, Op
 from amp_fx.compat.state import State
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook, Scope
-from amp_fx.policy.rules import Effect, Rule
+from amp_fx.policy.rules import CallInstead, CastOperands, Effect
 from amp_fx.runtime import context, module_regions
-from amp_fx.runtime.context import Call
+from amp_fx.runtime.context import Call, Handler, PassOn
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.invocation import Invocation
@@ -38,78 +39,91 @@ def device_of(invocation: Invocation) -> str | None:
     return found if found and torch.amp.is_autocast_available(found) else None
 
 
-def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[Tensor, torch.dtype], Tensor]) -> Any:
+def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[Tensor, torch.dtype], Tensor]) -> object:
     """Make the call as `effect` says, with no rule in force inside it."""
-    dtype = effect.cast_to
     with dispatcher.without_casting():
-        if effect.overload is not None:
-            return rules.with_fp32_result(invocation, effect.overload)()
-        if dtype is None:
-            return invocation()
-        converted = invocation.map(
-            lambda each: cast(each, dtype) if rules.is_eligible(each, device) and each.dtype != dtype else each
-        )
-        result = converted()
-        for own, copy in zip(invocation.updated_statistics(), converted.updated_statistics(), strict=True):
-            if own is not copy:
-                own.copy_(copy)
-        return result
+        match effect:
+            case None:
+                return invocation()
+            case CallInstead(other):
+                return other()
+            case CastOperands(dtype):
+                converted = invocation.map(
+                    lambda each: cast(each, dtype) if rules.is_eligible(each, device) and each.dtype != dtype else each
+                )
+                result = converted()
+                for own, copy in zip(invocation.updated_statistics(), converted.updated_statistics(), strict=True):
+                    if own is not copy:
+                        own.copy_(copy)
+                return result
+            case _:
+                assert_never(effect)
 
 
-def _kernel(op: Op, keys: Keys, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, invocation = context.current(), Invocation(op, args, kwargs)
+def _kernel(op: Op, keys: Keys, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    call, invocation = context.active.value, Invocation(op, args, kwargs)
 
-    def pass_on(autocast: bool = True) -> Any:
+    def pass_on(autocast: bool) -> object:
         return dispatcher.pass_on(op, keys, args, kwargs, autocast=autocast)
 
     if call is None:
-        return pass_on()
+        return pass_on(True)
     if not any(map(Tensor.is_floating_point, invocation.tensors())):  # such as the token ids of `generate`
         with dispatcher.without_interception():
-            return op(*args, **kwargs)
-    if call.observer is not None:
-        return call.observer(invocation, pass_on)
-    return follow_policy(call, invocation, pass_on)
+            return invocation()
+    return (call.handler or follow_policy)(call, invocation, pass_on)
 
 
-def follow_policy(call: Call, invocation: Invocation, pass_on: Callable[[bool], Any]) -> Any:
-    """Make one intercepted call."""
-    op, device = invocation.op, device_of(invocation)
-    # Autocast meets an operator under vmap only after vmap has taken it apart.
-    if device is None or not torch.is_autocast_enabled(device) or any(map(tensors.is_batched, invocation.tensors())):
+def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced: bool = False) -> object:
+    """Make one intercepted call. If it is `traced`, a ban is left to the planner, which knows the line."""
+    if (device := _governing_device(invocation)) is None:
         return pass_on(True)
-    scope = frozenset(module_regions.overrides_at()) if call.break_graph else call.scope
-    verdict = call.rulebook.verdict(op, device, scope)
-    if verdict is None:
-        return _traced(call.break_graph, invocation, device, pass_on) if call.break_graph else pass_on(False)
-    if verdict.rule is None:
-        return pass_on(True)
-    if verdict.rule is Rule.BANNED and not (call.break_graph or call.exporting):  # the plan knows the line
-        raise AmpFxError(rules.ban_message(dispatcher.packet_name(op)) + source.of_caller().suffix)
-    low = torch.get_autocast_dtype(device)
-    cached = torch.is_autocast_cache_enabled() and not call.break_graph
+    verdict = call.rulebook.verdict(invocation.op, device, call.scope)
+    if verdict is None or verdict.rule is None:
+        return pass_on(verdict is not None)
+    if rules.refuses(verdict.rule) and not traced:
+        raise AmpFxError(rules.ban_message(dispatcher.packet_name(invocation.op)) + source.of_caller().suffix)
+    low, caches = (
+        torch.get_autocast_dtype(device),
+        torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled(),
+    )
 
     def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        shared = (cached and dtype == low and context.is_cached_by_autocast(tensor)) or call.casts.holds(tensor)
-        return call.casts.get(tensor, dtype) if shared and not call.break_graph else tensor.to(dtype)
+        shared = (caches and dtype == low and context.is_cached_by_autocast(tensor)) or call.casts.holds(tensor)
+        return call.casts.get(tensor, dtype) if shared else tensor.to(dtype)
 
     return apply(rules.effect_of(verdict.rule, invocation, device, low), invocation, device, cast)
 
 
-def _traced(
-    break_graph: Callable[[str], None], invocation: Invocation, device: str, pass_on: Callable[[bool], Any]
-) -> Any:
-    """Give Dynamo the dtypes of a real run, or keep the call out of the graph if only that can tell."""
-    name = dispatcher.packet_name(invocation.op)
-    if operators.hides_calls(invocation.op, device):
-        break_graph(hidden_reason(name))
-    if name in operators.RECURRENT:
-        try:
-            with tensors.cpp_dispatcher():  # the Python kernels pick other operators
-                return dispatcher.call_composite(invocation.op, *invocation.args, **invocation.kwargs)
-        except RuntimeError:
-            break_graph(f"{name} cannot be opened up for these inputs")
-    return pass_on(False)
+under_tracer: Handler = functools.partial(follow_policy, traced=True)
+
+
+def under_dynamo(break_graph: Callable[[str], NoReturn]) -> Handler:
+    """Give Dynamo the dtypes of a real run, and keep a call out of the graph if only that can tell."""
+
+    def handle(call: Call, invocation: Invocation, pass_on: PassOn) -> object:
+        op, device, name = invocation.op, _governing_device(invocation), dispatcher.packet_name(invocation.op)
+        call = Call(call.rulebook, scope=module_regions.overrides_at())  # casts of fake tensors must not be kept
+        if device is not None and call.rulebook.verdict(op, device, call.scope) is None:
+            if operators.hides_calls(op, device):
+                break_graph(hidden_reason(name))
+            if name in operators.RECURRENT:
+                try:
+                    with tensors.cpp_dispatcher():  # the Python kernels pick other operators
+                        return dispatcher.call_composite(op, *invocation.args, **invocation.kwargs)
+                except RuntimeError:
+                    break_graph(f"{name} cannot be opened up for these inputs")
+        return under_tracer(call, invocation, pass_on)
+
+    return handle
+
+
+def _governing_device(invocation: Invocation) -> str | None:
+    """The device of the call, if casting is on there. Autocast meets an operator only after vmap has taken it apart."""
+    device = device_of(invocation)
+    if device is None or not torch.is_autocast_enabled(device) or any(map(tensors.is_batched, invocation.tensors())):
+        return None
+    return device
 
 
 def hidden_reason(name: str) -> str:
@@ -123,14 +137,16 @@ def hidden_reason(name: str) -> str:
 class Opaque:
     """The target of a node that could not be opened up, and so runs under autocast."""
 
-    def __init__(self, name: str, function: Callable[..., Any], state: State, rulebook: Rulebook, scope: Scope) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., object], state: State, rulebook: Rulebook, scope: Scope
+    ) -> None:
         self.function, self.state, self.rulebook, self.scope = function, state, rulebook, scope
         self.__name__, self.__module__ = "opaque_" + re.sub(r"\W", "_", name), "amp_fx"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = context.current()
-        if call is None:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        outer = context.active.value
+        if outer is None:
             watch(self.rulebook)
-        inner = dataclasses.replace(call or Call(self.rulebook), scope=self.scope, break_graph=None)
-        with context.running(inner, self.state):
+        call = outer or Call(self.rulebook)
+        with context.running(dataclasses.replace(call, scope=(*call.scope, *self.scope)), self.state):
             return self.function(*args, **kwargs)

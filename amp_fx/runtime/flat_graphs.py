@@ -4,7 +4,9 @@ Such a graph never calls the modules that it was traced from. Its nodes still sa
 """
 
 import functools
+import inspect
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +16,16 @@ from torch import fx, nn
 from amp_fx.compat import graphs
 from amp_fx.policy import Rule
 from amp_fx.runtime import module_regions
-from amp_fx.runtime.context import ModuleRule
+from amp_fx.runtime.module_regions import ModuleRule
 from amp_fx.runtime.widening import widened
 from amp_fx.support import source
 from amp_fx.support.errors import ArgumentError
 
-Origins = dict[source.SourceLine, fx.Node]  # the node behind each line of a generated `forward`
+# For each GraphModule that has been given regions, the node behind each line of that `forward`.
+_lines: "weakref.WeakKeyDictionary[nn.Module, dict[source.SourceLine, fx.Node]]" = weakref.WeakKeyDictionary()
 
 
-def forward_with_regions(
-    model: nn.Module, rules: dict[str, ModuleRule], device: str
-) -> tuple[Callable[..., Any] | None, Origins]:
+def forward_with_regions(model: nn.Module, rules: dict[str, ModuleRule], device: str) -> Callable[..., object] | None:
     """The `forward` of `model`, with regions for its markers and its traced-away modules. None if it has none."""
     for prefix, inner in model.named_modules() if rules else ():
         if prefix and isinstance(inner, fx.GraphModule):
@@ -34,10 +35,10 @@ def forward_with_regions(
                         f"The policy overrides {path!r}, which the GraphModule {prefix!r} never calls. "
                         "Override that GraphModule, or transform it by itself."
                     )
-    if not isinstance(model, fx.GraphModule) or isinstance(model, graphs.LazyGraphModule):
-        return None, {}
+    if not graphs.has_own_graph(model):
+        return None
     if not set(rules) - {""} and not model.graph.find_nodes(op="call_function", target=graphs.ENTER_AUTOCAST):
-        return None, {}
+        return None
     graph = graphs.copy_of(model.graph)
     _markers_to_regions(graph)
     around = {node: {call: path for call, path in _traced_away(node).items() if path in rules} for node in graph.nodes}
@@ -54,18 +55,20 @@ def forward_with_regions(
                 function = module_regions.inside(rules[path], device, function)
             graphs.retarget(node, function)
     code, generated = graphs.generate(graph)
-    forward, nodes = functools.partial(generated, model), {node.name: node for node in graph.nodes}
-    assigned = [re.match(r"\s*(\w*)", line)[1] for line in code.src.splitlines()]  # type: ignore[index]
-    file = generated.__code__.co_filename
-    origins = {source.SourceLine(file, line): nodes[name] for line, name in enumerate(assigned, 1) if name in nodes}
-    return module_regions.inside(rules[""], device, forward) if "" in rules else forward, origins
+    _lines.setdefault(model, {}).update(_assignments(graph, code.src, generated))
+    forward = functools.partial(generated, model)
+    return module_regions.inside(rules[""], device, forward) if "" in rules else forward
 
 
-def restore_origins(captured: fx.Graph, origins: Origins) -> None:
-    """Let the nodes that were traced from such a `forward` name the modules and lines of the original."""
-    for node in captured.nodes if origins else ():
-        for original in filter(None, map(origins.get, source.frames(node))):
-            node.meta |= {key: original.meta[key] for key in ("stack_trace", "nn_module_stack") if key in original.meta}
+def nodes_by_line(model: fx.GraphModule) -> dict[source.SourceLine, fx.Node]:
+    """The node behind each line of the code that has been generated for `model`."""
+    return _assignments(model.graph, model.code, inspect.unwrap(type(model).forward)) | _lines.get(model, {})
+
+
+def _assignments(graph: fx.Graph, code: str, function: Callable[..., object]) -> dict[source.SourceLine, fx.Node]:
+    nodes, file = {node.name: node for node in graph.nodes}, function.__code__.co_filename
+    assigned = enumerate(re.findall(r"^ *(\w*)", code, re.MULTILINE), 1)
+    return {source.SourceLine(file, line): nodes[name] for line, name in assigned if name in nodes}
 
 
 def _markers_to_regions(graph: fx.Graph) -> None:
@@ -84,10 +87,12 @@ def _markers_to_regions(graph: fx.Graph) -> None:
             graphs.retarget(node, function)
 
 
-def _under_autocast(function: Callable[..., Any], options: Any, named: Any) -> Callable[..., Any]:
+def _under_autocast(
+    function: Callable[..., Any], options: tuple[Any, ...], named: dict[str, Any]
+) -> Callable[..., Any]:
     options, named = tuple(options), dict(named)
 
-    def in_region(*args: Any, **kwargs: Any) -> Any:
+    def in_region(*args: object, **kwargs: object) -> object:
         with torch.autocast(*options, **named):
             return function(*args, **kwargs)
 

@@ -3,26 +3,39 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs
+from amp_fx.compat import dispatcher, graphs, overlay
+from amp_fx.compat.overlay import ABSENT
 from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
 from amp_fx.policy.rulebook import Scope
 from amp_fx.runtime import context
-from amp_fx.runtime.context import ModuleRule
-from amp_fx.runtime.overlay import ABSENT, Overlay
 from amp_fx.runtime.widening import widened
+from amp_fx.support.threads import PerThread
 
 _MARK = "amp_fx.override."  # annotates the nodes that are traced inside an override's modules
 
-# The device, the rule, the annotations and the scope, as values that Dynamo can treat as constants.
-_Region = tuple[str, str, tuple[str, ...], tuple[int, ...]]
+# The device, the rule, the overrides and whether any is for operators, as values that Dynamo treats as constants.
+_Region = tuple[str, str, Scope, bool]
+
+
+@dataclass(frozen=True)
+class ModuleRule:
+    """What the overrides say about one module."""
+
+    rule: Rule | None = None  # for the module as a whole
+    index: int = -1  # the override that `rule` comes from
+    scope: frozenset[int] = frozenset()  # the operator overrides that hold inside it
+
+
+Overridden = dict[int, tuple[nn.Module, ModuleRule]]  # by the id of the module
+
+in_force: PerThread[Overridden] = PerThread()
 
 
 def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
@@ -57,11 +70,15 @@ def _has_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
-def overlays(module: nn.Module, rule: ModuleRule) -> list[Overlay]:
-    """Make `module` follow its rule in the calls that have one for it."""
-    cls: type = type(module)
-    names = ("forward", *_other_methods(cls)) if rule.rule else ("forward",)
-    return [Overlay.shared(vars(module), name, functools.partial(_wrap, module, name)) for name in names]
+@contextlib.contextmanager
+def applied(overridden: Overridden) -> Iterator[None]:
+    """Make these modules follow their rules, on this thread."""
+    with in_force.set(overridden), contextlib.ExitStack() as overlays:
+        for module, rule in overridden.values():
+            cls: type = type(module)
+            for name in ("forward", *_other_methods(cls)) if rule.rule else ("forward",):
+                overlays.enter_context(overlay.replaced(module, name, functools.partial(_wrap, module, name)))
+        yield
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,32 +93,36 @@ def _other_methods(cls: type) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if inspect.isfunction(inspect.getattr_static(cls, name)))
 
 
-def overrides_at(node: fx.Node | None = None) -> list[int]:
-    """The overrides whose modules were running when `node`, or the next node, was traced. Outermost first."""
-    return [int(key.removeprefix(_MARK)) for key in graphs.annotations(node) if key.startswith(_MARK)]
+def annotations(scope: Scope) -> dict[str, bool]:
+    """What a node that is traced in `scope` gets as its custom metadata."""
+    return {f"{_MARK}{index}": True for index in scope}
+
+
+def overrides_at(node: fx.Node | None = None) -> Scope:
+    """The overrides whose modules were running when `node`, or the next node, was traced."""
+    return tuple(int(key.removeprefix(_MARK)) for key in graphs.annotations(node) if key.startswith(_MARK))
 
 
 def is_inside(rule: ModuleRule) -> bool:
     """Whether a module with this rule is running, in the graph that is being traced or around it."""
-    call = context.current()
-    return call is not None and f"{_MARK}{rule.index}" in (*call.marks, *graphs.annotations())
+    return rule.index in (*context.current().scope, *overrides_at())
 
 
-def inside(rule: ModuleRule, device: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def inside(rule: ModuleRule, device: str, function: Callable[..., object]) -> Callable[..., object]:
     """`function`, as a call that the code of a module with this rule makes."""
     region = _region(rule, device)
 
-    def inside_module(*args: Any, **kwargs: Any) -> Any:
+    def inside_module(*args: object, **kwargs: object) -> object:
         return _in_region(region, function, args, kwargs)
 
     return dispatcher.untraced(inside_module, callees=False)
 
 
-def _wrap(module: nn.Module, name: str, found: Any) -> Callable[..., Any]:
+def _wrap(module: nn.Module, name: str, found: Callable[..., object]) -> Callable[..., object]:
     inner, is_forward = getattr(module, name) if found is ABSENT else found, name == "forward"
 
     @functools.wraps(inner, assigned=("__name__",), updated=())
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: object, **kwargs: object) -> object:
         region = _region_of(id(module), is_forward)
         if region is None:
             return inner(*args, **kwargs)
@@ -115,42 +136,42 @@ def _wrap(module: nn.Module, name: str, found: Any) -> Callable[..., Any]:
 @graphs.constant_when_traced
 @dispatcher.untraced
 def _region_of(module_id: int, is_forward: bool) -> _Region | None:
-    call = context.current()
-    rule = None if call is None else call.module_rules.get(module_id)
-    if call is None or rule is None:
+    if (found := (in_force.value or {}).get(module_id)) is None:
         return None
-    return _region(rule, call.rulebook.device) if is_forward or (rule.rule and not is_inside(rule)) else None
+    rule = found[1]
+    opens_region = is_forward or (rule.rule and not is_inside(rule))
+    return _region(rule, context.current().rulebook.device) if opens_region else None
 
 
 def _region(rule: ModuleRule, device: str) -> _Region:
-    marks = tuple(f"{_MARK}{index}" for index in (*rule.scope, rule.index) if index >= 0)
-    return device, str(rule.rule or ""), marks, tuple(rule.scope)
+    return (
+        device,
+        str(rule.rule or ""),
+        tuple(each for each in (*rule.scope, rule.index) if each >= 0),
+        bool(rule.scope),
+    )
 
 
 @functools.partial(dispatcher.untraced, callees=False)
-def _in_region(region: _Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    device, rule, marks, scope = region
+def _in_region(
+    region: _Region, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    device, rule, scope, has_operators = region
     with torch.autocast(device, enabled=rule == Rule.LOWER.value) if rule else contextlib.nullcontext():
-        if not torch.compiler.is_dynamo_compiling():
-            return _in_scope(marks, frozenset(scope), functools.partial(function, *args, **kwargs))
-        with fx.traceback.annotate({mark: True for mark in marks}):  # noqa: C420
-            return function(*args, **kwargs)
-
-
-@functools.partial(dispatcher.untraced, callees=False)
-def _in_scope(marks: tuple[str, ...], scope: Scope, run: Callable[[], Any]) -> Any:
-    call = context.current()
-    assert call is not None
-    outer = call.scope, call.marks
-    call.scope, call.marks = call.scope | scope, call.marks + marks
-    try:
-        with graphs.annotating(marks) if call.exporting else contextlib.nullcontext():
+        if torch.compiler.is_dynamo_compiling():
+            with fx.traceback.annotate(annotations(scope)):
+                return function(*args, **kwargs)
+        with _in_scope(scope):
             # Dynamo would reuse a graph that it made here for the same code outside the scope.
-            return _without_dynamo(run) if scope else run()
-    finally:
-        call.scope, call.marks = outer
+            return _without_dynamo(function, args, kwargs) if has_operators else function(*args, **kwargs)
 
 
 @dispatcher.untraced
-def _without_dynamo(run: Callable[[], Any]) -> Any:
-    return run()
+def _in_scope(scope: Scope) -> contextlib.AbstractContextManager[None]:
+    call = context.current()
+    return context.active.set(replace(call, scope=(*call.scope, *scope)))
+
+
+@dispatcher.untraced
+def _without_dynamo(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    return function(*args, **kwargs)

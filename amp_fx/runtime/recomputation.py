@@ -3,38 +3,41 @@
 PyTorch restores autocast for the recomputation, which is enough only for the device's own table.
 """
 
+import contextlib
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from amp_fx.compat import dispatcher, modules
-from amp_fx.runtime import context
-from amp_fx.runtime.overlay import Overlay
+from amp_fx.compat import dispatcher
+from amp_fx.compat.patches import Patch
+from amp_fx.compat.state import State
+from amp_fx.runtime import context, module_regions
 
 
-def overlays() -> list[Overlay]:
+@contextlib.contextmanager
+def under_same_policy() -> Iterator[None]:
     """Reach the two places where `torch.utils.checkpoint` stores the function to recompute."""
-
-    def starting(start: Callable[..., Any]) -> Callable[..., Any]:
-        return dispatcher.untraced(lambda function, *args, **kwargs: start(_resumable(function), *args, **kwargs))
-
-    return [
-        Overlay.shared(*modules.NON_REENTRANT_CHECKPOINT, starting),
-        Overlay.shared(*modules.REENTRANT_CHECKPOINT, lambda found: types.SimpleNamespace(apply=starting(found.apply))),
-    ]
+    with (
+        Patch.CHECKPOINT.applied(_starting),
+        Patch.REENTRANT_CHECKPOINT.applied(lambda found: types.SimpleNamespace(apply=_starting(found.apply))),
+    ):
+        yield
 
 
-def _resumable(function: Callable[..., Any]) -> Callable[..., Any]:
-    call = context.current()
-    if call is None or call.resume is None:
+def _starting(start: Callable[..., object]) -> Callable[..., object]:
+    return dispatcher.untraced(lambda function, *args, **kwargs: start(_resumable(function), *args, **kwargs))
+
+
+def _resumable(function: Callable[..., object]) -> Callable[..., object]:
+    call, overridden = context.active.value, module_regions.in_force.value or {}
+    if call is None or call.rulebook.is_native:
         return function
-    resume, scope = call.resume, call.scope
+    rulebook, scope = call.rulebook, call.scope
 
-    def again(*args: Any, **kwargs: Any) -> Any:
-        if context.current() is not None:
+    def again(*args: object, **kwargs: object) -> object:
+        if context.active.value is not None:
             return function(*args, **kwargs)
-        with resume() as resumed:
-            resumed.scope = scope
+        resumed = context.running(context.Call(rulebook, scope=scope), State.current())
+        with resumed, module_regions.applied(overridden), under_same_policy():
             return function(*args, **kwargs)
 
     return again

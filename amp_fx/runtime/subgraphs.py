@@ -17,7 +17,7 @@ from amp_fx.runtime import context
 
 def checkpoint(body: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     """Activation checkpointing of a subgraph, whose parameters Dynamo has turned into inputs."""
-    call = context.current()
+    call = context.active.value
     rulebook = None if call is None else call.rulebook
     # A re-entrant checkpoint treats its arguments and what it closes over differently.
     passed = [index for index, each in enumerate(inputs) if not isinstance(each, nn.Parameter)]
@@ -27,7 +27,7 @@ def checkpoint(body: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         merged = closed_over.copy()
         for index, value in zip(passed, values, strict=True):
             merged[index] = value
-        if rulebook is None or context.current() is not None:
+        if rulebook is None or context.active.value is not None:
             return body(*merged)
         with context.running(context.Call(rulebook), State.current().off()):  # a recomputation
             return body(*merged)

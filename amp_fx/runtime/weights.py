@@ -1,26 +1,32 @@
-"""The weights of a frozen module.
+"""The store of a model's weights, as calls and graphs use it. `frozen_weights` has the other kind of store."""
 
-A weight that graphs only ever cast is stored in that dtype alone. Python in the model must still see
-the original dtype (`x.to(self.weight.dtype)`), so for the length of a call a stand-in takes its place:
-a tensor with the old metadata and no memory.
-"""
-
+import contextlib
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import graphs, modules, tensors
 from amp_fx.runtime.context import WeightCasts
-from amp_fx.runtime.overlay import Overlay
-from amp_fx.support import copies
 from amp_fx.support.errors import AmpFxError
+
+Outcome = TypeVar("Outcome")
+Originals = dict[str, tuple[torch.dtype, bool]]  # the dtype and requires_grad that each tensor had, by name
+
+
+class Showing(enum.Enum):
+    """What the model's Python finds in place of its frozen weights."""
+
+    STORED = enum.auto()
+    ORIGINAL = enum.auto()  # their dtypes and requires_grad as they were, since some kernels look at that flag too
+    ORIGINAL_DTYPES = enum.auto()  # for tracers and transforms, which refuse a new tensor that requires grad
 
 
 @dataclass(eq=False)
 class Weight:
-    """A parameter, buffer or tensor attribute, with what it was like in the model."""
+    """A frozen parameter, buffer or tensor attribute, with what it was like in the model."""
 
     name: str
     stored: Tensor
@@ -41,119 +47,83 @@ class Weight:
             f"{self.stored.dtype}. Freeze a module whose example inputs take this path, or use the unfrozen one."
         )
 
+    def require(self, dtype: torch.dtype | None) -> None:
+        """Record that a graph reads this weight only through casts to `dtype`, or else as it is."""
+        self.needs.add(dtype)
+        if self.is_narrowed and dtype != self.stored.dtype:
+            raise AmpFxError(self.loss)
 
-class FrozenWeights(WeightCasts):
-    """Owns the tensors of `model`, and the casts and constants that are made from them."""
 
-    def __init__(self, model: nn.Module, originals: dict[str, tuple[torch.dtype, bool]], settled: bool) -> None:
-        super().__init__()
-        self.model, self.settled = model, settled
-        self.originals = originals  # the dtype and requires_grad that each tensor had, by name
-        self.refresh()
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How the constants of one graph are made from its weights."""
 
-    @staticmethod
-    def sharing(model: nn.Module) -> "FrozenWeights":
-        """A snapshot that still shares memory with `model`, until it is `settle`d."""
-        copy = copies.copy_model(model, share_memory=True)
-        slots = {name: holder[key] for name, holder, key in modules.tensor_slots(copy)}
-        originals = {name: (each.dtype, each.requires_grad) for name, each in slots.items()}
-        for each in slots.values():
-            each.requires_grad_(False)
-        return FrozenWeights(copy, originals, settled=False)
+    places: tuple[int, ...]  # of the weights among the inputs
+    needs: tuple[torch.dtype | None, ...]  # for each weight
+    sources: tuple[tuple[int, ...], ...]  # for each constant, the weights that it comes from
+    tracked: tuple[bool, ...]  # for each constant, whether it must require grad
+    evaluate: Callable[..., list[object]]
 
-    def for_copy(self, model: nn.Module) -> "FrozenWeights":
-        """The snapshot of a copy of this one's model."""
-        return FrozenWeights(model, self.originals, self.settled)
 
-    def refresh(self) -> None:
-        """Start again from the tensors that the model has now."""
-        self._casts.clear()
-        self.folds: dict[Any, Any] = {}
-        self._slots = [slot for slot in modules.tensor_slots(self.model) if slot[0] in self.originals]
-        self.weights: dict[int, Weight] = {}
-        for name, holder, key in self._slots:
-            self.weights.setdefault(id(holder[key]), Weight(name, holder[key], *self.originals[name]))
-        self._seen_as: dict[int, tuple[Weight, Tensor]] = {
-            key: (each, each.stored) for key, each in self.weights.items()
-        }
-        self._hollow: dict[int, Weight] = {}
-        self._overlays: dict[bool, Overlay] = {}
+class Weights:
+    """The model's own weights, which may change at any time. So nothing that is made from them outlasts a call."""
 
-    def overlay(self, requires_grad: bool) -> Overlay:
-        """Show the model its weights as they were. Some kernels look at `requires_grad` even under no_grad."""
-        if requires_grad not in self._overlays:
-            with torch.inference_mode(False), tensors.no_modes():
-                shown = {key: self._stand_in(each, requires_grad) for key, each in self.weights.items()}
-            entries = [(holder, key, holder[key], shown.get(id(holder[key]))) for _, holder, key in self._slots]
-            changed = [entry for entry in entries if entry[3] is not None and entry[3] is not entry[2]]
-            self._overlays.setdefault(requires_grad, Overlay(changed))
-        return self._overlays[requires_grad]
+    label = "mixed"
+    is_trainable = True
+    is_learning = False  # whether calls have yet to show which precisions can be dropped
 
-    def _stand_in(self, weight: Weight, requires_grad: bool) -> Tensor:
-        flag, data = requires_grad and weight.requires_grad, weight.stored.detach()
-        if weight.is_narrowed:
-            data = tensors.unreadable_like(data, weight.dtype, weight.loss)
-            self._hollow[tensors.storage_id(data)] = weight
-        shown = copies.like(weight.stored, data, flag) if flag or weight.is_narrowed else weight.stored
-        self._seen_as[id(shown)] = (weight, shown)
-        return shown
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
 
-    def weight(self, tensor: Tensor) -> Weight | None:
-        """The weight that `tensor` is, or stands in for."""
-        return self._seen_as.get(id(tensor), (None,))[0]
+    def for_copy(self, model: nn.Module) -> "Weights":
+        """The store for a copy of this one's model."""
+        return Weights(model)
 
-    def note(self, tensor: Tensor, needs: torch.dtype | None) -> None:
-        """Record that a graph reads `tensor` only as `needs`, or else as it is."""
-        if (weight := self.weight(tensor)) is not None:
-            weight.needs.add(needs)
-            if weight.is_narrowed and needs != weight.stored.dtype:
-                raise AmpFxError(weight.loss)
+    def pickled(self) -> tuple[Originals, bool] | None:
+        """What a pickle needs beside the model."""
+        return None
+
+    def by_name(self) -> Mapping[str, Weight]:
+        """The frozen weights."""
+        return {}
+
+    def casts(self) -> WeightCasts:
+        """The casts for one call."""
+        return WeightCasts()
+
+    def shown(self, showing: Showing) -> contextlib.AbstractContextManager[None]:
+        """The block in which the model runs."""
+        return contextlib.nullcontext()
 
     def readable(self, tensor: Tensor) -> Tensor:
-        """The stored values behind `tensor`."""
-        weight = self.weight(tensor)
-        return weight.stored if weight is not None and weight.is_narrowed else tensor
+        """The values behind a tensor that was taken from the model, perhaps while another thread was calling it."""
+        return tensor
 
-    def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._seen_as or tensors.storage_id(tensor) in self._hollow
+    def changed_by(self, change: Callable[[], Outcome], convert: Callable[[Tensor], Tensor] | None = None) -> Outcome:
+        """Load the model's tensors, or `convert` each of them."""
+        return change()
 
-    def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        narrowed = self._hollow.get(tensors.storage_id(weight))
-        if narrowed is None:
-            is_kept = self.holds(weight) and not graphs.traced_below_autocast()  # a tracer must see the cast
-            return super().get(weight, dtype) if is_kept else weight.to(dtype)
-        if narrowed.stored.dtype != dtype:
-            raise AmpFxError(narrowed.loss)
-        if id(weight) not in self._seen_as:  # a view of a stand-in
-            return laid_out_like_a_cast(
-                narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset())
-            )
-        tracked = weight.requires_grad and not torch.is_inference_mode_enabled()
-        return narrowed.stored.detach().requires_grad_() if tracked else narrowed.stored
+    def needs_grad(self, inputs: Iterable[object]) -> bool:
+        """Whether autograd may have anything to record, for a computation from `inputs` and these weights."""
+        return True
 
-    def settle(self, *, narrow: bool, copy: bool) -> None:
-        """Narrow the weights that have only been read through one cast, and `copy` the others."""
-        dtypes = {key: _narrow_dtype(weight) if narrow else None for key, weight in self.weights.items()}
-        kept = {key: self.weights[key].stored for key, dtype in dtypes.items() if copy and dtype is None}
-        with torch.inference_mode(False), torch.no_grad():
-            self._casts.clear()
-            self.folds.clear()
-            values = {key: self.weights[key].stored.to(dtype) for key, dtype in dtypes.items() if dtype is not None}
-            values |= zip(kept, copies.cloned(list(kept.values())), strict=True)
-            replacements = {key: copies.like(self.weights[key].stored, each, False) for key, each in values.items()}
-        for _, holder, name in self._slots:
-            holder[name] = replacements.get(id(holder[name]), holder[name])
-        self.settled = narrow
-        self.refresh()
+    def finish(self, result: Outcome) -> Outcome:
+        """What the caller gets of the model's `result`."""
+        return result
 
-
-def _narrow_dtype(weight: Weight) -> torch.dtype | None:
-    if len(weight.needs) != 1 or (dtype := next(iter(weight.needs))) is None:
+    def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int] | None:
+        """Which of a graph's `inputs` to fold, if it is to be folded. Those at `lasting` are the same in each call."""
         return None
-    if type(weight.stored.data) is not Tensor and not tensors.is_fake(weight.stored):  # such as a DTensor
-        return None
-    keeps_layout = torch.empty_like(weight.stored, device="meta").stride() == weight.stored.stride()
-    return dtype if dtype.is_floating_point and dtype.itemsize < weight.dtype.itemsize and keeps_layout else None
+
+    def require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
+        """Record how a graph reads its weights."""
+
+    def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
+        """The constants of a folded graph, for these inputs."""
+        raise NotImplementedError
+
+    def narrow_if_idle(self) -> None:
+        """Drop the precision that no graph has needed."""
 
 
 def laid_out_like_a_cast(value: Tensor) -> Tensor:

@@ -28,13 +28,13 @@ def widened(value: Any, device: str) -> Any:
     return dataclasses.replace(value, **parts) if dataclasses.is_dataclass(value) else type(value)(**parts)  # type: ignore[type-var]
 
 
-def _needs_cast(value: Any, device: str) -> bool:
+def _needs_cast(value: object, device: str) -> bool:
     if isinstance(value, Tensor):
         return is_eligible(value, device) and value.dtype != torch.float32
     return isinstance(value, fx.Proxy) or any(_needs_cast(part, device) for part in _parts(value).values())
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def _parts(value: object) -> dict[Any, object]:
     """Other objects, such as a cache, are written to by the module, and so must stay themselves."""
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
@@ -47,7 +47,7 @@ def _parts(value: Any) -> dict[Any, Any]:
     return {}
 
 
-def _updated(mapping: Any, parts: dict[Any, Any]) -> Any:
+def _updated(mapping: dict[object, object], parts: dict[object, object]) -> object:
     for key, part in parts.items():  # transformers' output classes refuse `update`
         mapping[key] = part
     return mapping

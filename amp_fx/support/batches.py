@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +10,19 @@ from torch import Tensor
 from amp_fx.compat import modules, tensors
 from amp_fx.support.errors import ArgumentError
 
+Inputs = Tensor | tuple[object, ...] | list[object] | None
+Keywords = Mapping[str, object] | None
+
 
 @dataclass(frozen=True)
 class Batch:
     """Positional and keyword arguments."""
 
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = field(default_factory=dict)
 
     @staticmethod
-    def of(batch: Any, argument: str) -> "Batch":
+    def of(batch: object, argument: str) -> "Batch":
         """From a tensor, a tuple of positional arguments, or a mapping of keyword arguments."""
         if isinstance(batch, Tensor):
             return Batch((batch,))
@@ -34,7 +36,7 @@ class Batch:
         )
 
     @staticmethod
-    def of_examples(inputs: Any, kwargs: Any) -> "Batch | None":
+    def of_examples(inputs: Inputs, kwargs: Keywords) -> "Batch | None":
         """From the arguments `example_inputs` and `example_kwargs`."""
         if not isinstance(inputs, Tensor | tuple | list | None):
             fix = "Pass keyword arguments as example_kwargs." if isinstance(inputs, Mapping) else ""
@@ -45,7 +47,7 @@ class Batch:
             return None
         return Batch(Batch.of(() if inputs is None else inputs, "example_inputs").args, dict(kwargs or {}))
 
-    def check_fits(self, function: Callable[..., Any], argument: str) -> None:
+    def check_fits(self, function: Callable[..., object], argument: str) -> None:
         """Raise an error that names `argument`, unless `function` can be called with this batch."""
         if (signature := modules.signature_of(function)) is None:
             return

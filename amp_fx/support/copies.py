@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import copy
+import functools
 import random
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +15,30 @@ from torch import Tensor, nn
 from amp_fx.compat import modules, tensors
 from amp_fx.support.errors import AmpFxError, first_line
 
+Value = TypeVar("Value")
+
+_STANDS_FOR = "amp_fx_stands_for"
+
 
 def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
     """A deep copy in which tied tensors stay tied. With `share_memory`, its tensors are aliases of the originals.
 
     What cannot be copied, such as a lock, an open file or a process group, is shared.
     """
-    held = {id(holder[key]): holder[key] for _, holder, key in modules.tensor_slots(model)}
+    held = {id(each): each for each in (original(holder[key]) for _, holder, key in modules.tensor_slots(model))}
     originals = [each for each in held.values() if not nn.parameter.is_lazy(each)]
     with torch.inference_mode(False):
         values = [each.detach() for each in originals] if share_memory else cloned(originals)
-        memo = {id(each): like(each, value, each.requires_grad) for each, value in zip(originals, values, strict=True)}
+        memo: dict[int, object] = {
+            id(each): like(each, value, each.requires_grad) for each, value in zip(originals, values, strict=True)
+        }
         try:
             return copy.deepcopy(model, memo.copy())
         except Exception:
             return copy.deepcopy(model, memo | _shared(_uncopyable(model, memo)))
 
 
-def _uncopyable(value: Any, memo: dict[int, Any]) -> list[Any]:
+def _uncopyable(value: object, memo: dict[int, object]) -> list[object]:
     """The smallest parts of `value` that refuse to be copied."""
     if _refusal(value, memo) is None:
         return []
@@ -46,7 +54,7 @@ def _uncopyable(value: Any, memo: dict[int, Any]) -> list[Any]:
     return [value]
 
 
-def _refusal(value: Any, memo: dict[int, Any]) -> Exception | None:
+def _refusal(value: object, memo: dict[int, object]) -> Exception | None:
     try:
         copy.deepcopy(value, memo.copy())
     except Exception as error:
@@ -54,7 +62,7 @@ def _refusal(value: Any, memo: dict[int, Any]) -> Exception | None:
     return None
 
 
-def _shared(values: list[Any]) -> dict[int, Any]:
+def _shared(values: list[object]) -> dict[int, object]:
     return {id(each): each for each in values}
 
 
@@ -73,12 +81,34 @@ def cloned(originals: list[Tensor]) -> list[Tensor]:
     return [copy.deepcopy(each, memo) if shares(each) else each.clone() for each in values]
 
 
-def like(original: Tensor, data: Tensor, requires_grad: bool) -> Tensor:
-    """`data` as a new leaf, and as a parameter if `original` is one."""
+def like(model: Tensor, data: Tensor, requires_grad: bool) -> Tensor:
+    """`data` as a new leaf, and as a parameter if `model` is one."""
     with torch.inference_mode(data.is_inference()):
-        if isinstance(original, nn.Parameter):
+        if isinstance(model, nn.Parameter):
             return nn.Parameter(data, requires_grad)
         return data.detach().requires_grad_(requires_grad)
+
+
+def stand_in(stored: Tensor, shown: Tensor) -> Tensor:
+    """Mark `shown` as taking the place of `stored` for a while. A copy that is made meanwhile is one of `stored`."""
+    vars(shown)[_STANDS_FOR] = stored
+    vars(shown).update(__deepcopy__=functools.partial(copy.deepcopy, stored), __reduce_ex__=stored.__reduce_ex__)
+    return shown
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether `stand_in` has marked `tensor`."""
+    return _STANDS_FOR in vars(tensor)
+
+
+def original(value: Value) -> Value:
+    """`value`, or what it stands in for."""
+    return vars(value).get(_STANDS_FOR, value) if isinstance(value, Tensor) else value
+
+
+def shape_only(tensor: Tensor) -> object:
+    """A tensor that has the shape and dtype of `tensor`, and no data."""
+    return ... if tensor.is_nested else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def blank(tensor: Tensor) -> Tensor:
@@ -109,8 +139,8 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _accelerator() -> tuple[str, Any]:
+def _accelerator() -> tuple[str, ModuleType | None]:
     """The accelerator's name and module, if there is one that has a random generator."""
     device = torch.accelerator.current_accelerator(check_available=True)
-    module = device and torch.get_device_module(device)
+    module = torch.get_device_module(device) if device else None
     return (device.type, module) if device and hasattr(module, "get_rng_state") else ("cuda", None)

@@ -28,6 +28,10 @@ class TracingMismatch(AmpFxError):
     """A tracer believed in another dtype than a real run gives, so what follows in its graph may be wrong."""
 
 
+class NothingCastWarning(UserWarning):
+    """No tensor is on the device whose tensors are cast."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, which offers the nearest known name if there is one."""
     nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.5)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from torch import Tensor
 from amp_fx.compat import tensors
 from amp_fx.support.devices import LOW_DTYPES
 
+Result = TypeVar("Result")
 
-def named(result: Any, name: str = "output") -> dict[str, Tensor]:
+
+def named(result: object, name: str = "output") -> dict[str, Tensor]:
     """Each tensor, under the expression that leads to it."""
     found: dict[str, Tensor] = {}
     for path, leaf in tensors.tree_flatten_with_path(result)[0]:
@@ -24,18 +26,18 @@ def named(result: Any, name: str = "output") -> dict[str, Tensor]:
     return found
 
 
-def dtypes(result: Any) -> list[torch.dtype]:
+def dtypes(result: object) -> list[torch.dtype]:
     """The dtype of each tensor."""
     return [each.dtype for each in named(result).values()]
 
 
-def with_dtypes(result: Any, wanted: list[torch.dtype] | None) -> Any:
+def with_dtypes(result: Result, wanted: list[torch.dtype] | None) -> Result:
     """`result` with its tensors in these dtypes. If they are unknown, or do not fit, 16-bit tensors are widened."""
     given = dtypes(result)
     if wanted is None or len(wanted) != len(given):
         wanted = [torch.float32 if each in LOW_DTYPES else each for each in given]
     remaining = iter(wanted)
-    return result if wanted == given else _mapped(result, lambda each: each.to(next(remaining)))
+    return result if wanted == given else mapped(result, lambda each: each.to(next(remaining)))
 
 
 def same_bits(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
@@ -52,20 +54,23 @@ def _identical(actual: Tensor, expected: Tensor) -> bool:
     return bool((equal | (actual.isnan() & expected.isnan())).all())
 
 
-def _mapped(result: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    def visit(leaf: Any) -> Any:
+def mapped(result: Result, convert: Callable[[Tensor], Tensor]) -> Result:
+    """A copy of `result` with each tensor converted."""
+
+    def visit(leaf: object) -> object:
         if not (fields := _fields(leaf)):
             return convert(leaf) if isinstance(leaf, Tensor) else leaf
         leaf = copy.copy(leaf)
         for field, value in fields.items():
-            object.__setattr__(leaf, field, _mapped(value, convert))
+            object.__setattr__(leaf, field, mapped(value, convert))
         return leaf
 
     return tensors.tree_map(visit, result)
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(value: object) -> dict[str, object]:
     if isinstance(value, types.SimpleNamespace):
         return vars(value).copy()
-    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)} if is_instance else {}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return {}
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}

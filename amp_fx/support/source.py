@@ -1,12 +1,14 @@
 """Finds the line of the user's code behind a node, an error or a warning."""
 
 import inspect
+import itertools
 import os
 import re
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import CodeType, FrameType
 
 import torch
 from torch import fx
@@ -52,11 +54,26 @@ def of_caller() -> SourceLine:
     return of_stack(traceback.extract_stack())
 
 
-def warn(message: str) -> None:
+def stack_inside(function: Callable[..., object]) -> str:
+    """The model's frames below the running `function`, as FX writes a stack trace."""
+    frames = itertools.takewhile(lambda pair: pair[0].f_code is not function.__code__, _walk_stack())
+    kept = [pair for pair in frames if _is_the_models(pair[0].f_code)]
+    return "".join(traceback.StackSummary.extract(reversed(kept)).format())
+
+
+def _is_the_models(code: CodeType) -> bool:
+    return not code.co_filename.startswith(_LIBRARIES) or (code.co_name == "forward" and _OURS not in code.co_filename)
+
+
+def _walk_stack() -> Iterator[tuple[FrameType, int]]:
+    return traceback.walk_stack(inspect.currentframe().f_back)  # type: ignore[union-attr]
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, and blame the user's innermost frame."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    files = [frame.f_code.co_filename for frame, _ in _walk_stack()]
     depth = next((i for i, file in enumerate(files) if not file.startswith(_LIBRARIES)), 0)
-    warnings.warn(message, stacklevel=depth + 1)
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def frames(node: fx.Node) -> list[SourceLine]:

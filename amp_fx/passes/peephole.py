@@ -1,4 +1,4 @@
-"""The function that a graph runs as. It has the graph's results, with less Python on the way.
+"""Peephole: the function that a graph runs as. It has the graph's results, with less Python on the way.
 
 1. Calls that only return their input, such as dropout in eval mode, are left out. So are sizes that nothing uses.
 2. Python wrappers give way to the bindings that they call.
@@ -7,19 +7,20 @@ The graph that users see keeps the author's calls.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
+from torch.fx.node import Argument
 
 from amp_fx.compat import graphs
+from amp_fx.passes import marks
 
 _CONVERSIONS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 _SIZES = ("size", "numel", torch.sym_sum)
 
 
-def function_of(graph: fx.Graph) -> Callable[..., Any]:
+def function_of(graph: fx.Graph) -> Callable[..., object]:
     """`forward(self, ...)` for `graph`, which is not changed."""
     lean = graphs.copy_of(graph)
     for node in list(lean.nodes):
@@ -39,15 +40,9 @@ def _returns_its_input(node: fx.Node) -> bool:
         return False
     if node.target is F.dropout:
         named = _dropout_arguments(*node.args, **node.kwargs)
-        return named[1] == 0 or named[2] is False
-    value = graphs.value_of(node)
-    converts = node.op == "call_method" and node.target in ("to", "type_as", *_CONVERSIONS.values())
-    return (
-        converts
-        and "memory_format" not in node.kwargs
-        and isinstance(value, Tensor)
-        and value is graphs.value_of(node.args[0])
-    )
+        return bool(named[1] == 0) or named[2] is False
+    is_idle = marks.converts(node) and marks.conversion_of(node) is None
+    return is_idle and graphs.value_of(node) is graphs.value_of(node.args[0])
 
 
 def _bind_directly(node: fx.Node) -> None:
@@ -60,11 +55,13 @@ def _bind_directly(node: fx.Node) -> None:
         node.target, node.args, node.kwargs = torch.dropout, arguments[:3], {}
 
 
-def _dropout_arguments(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+def _dropout_arguments(
+    input: Argument, p: Argument = 0.5, training: Argument = True, inplace: Argument = False
+) -> tuple[Argument, ...]:
     return input, p, training, inplace
 
 
 def _layer_norm_arguments(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> tuple[Any, ...]:
+    input: Argument, normalized_shape: Argument, weight: Argument = None, bias: Argument = None, eps: Argument = 1e-5
+) -> tuple[Argument, ...]:
     return input, normalized_shape, weight, bias, eps

@@ -1,0 +1,70 @@
+"""Attributes that are replaced for the length of a call, however many threads are in one."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+ABSENT: Any = object()
+
+Entry = tuple[dict[str, Any], str, object, object]  # a dictionary, a key, the value found there, its substitute
+
+_lock = threading.RLock()
+_users: dict[tuple[int, str], list[tuple[object, object]]] = {}  # for each user, the value found and its substitute
+
+
+class Overlay:
+    """Substitutes dictionary entries from the first `with` to the end of the last. Others' writes stay."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = list(entries)
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._users += 1
+            if self._users == 1:
+                for holder, key, found, substitute in self._entries:
+                    if holder.get(key) is found:
+                        holder[key] = substitute
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users == 0:
+                for holder, key, found, substitute in self._entries:
+                    if holder.get(key) is substitute:
+                        holder[key] = found
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, substitute: Callable[[Any], object]) -> Iterator[None]:
+    """Give `owner` its own attribute `substitute(found)`, for callers whose substitutes would all do the same."""
+    key = (id(owner), name)
+    with _lock:
+        users = _users.setdefault(key, [])
+        if not users:
+            found = vars(owner).get(name, ABSENT)
+            users.append((found, substitute(found)))
+            _write(owner, name, users[0][1])
+        else:
+            users.append(users[0])
+    try:
+        yield
+    finally:
+        with _lock:
+            found, made = users.pop()
+            if not users:
+                del _users[key]
+                if vars(owner).get(name, ABSENT) is made:
+                    _write(owner, name, found)
+
+
+def _write(owner: object, name: str, value: object) -> None:
+    """Past the `__setattr__` of an instance, which may register or refuse what it is given."""
+    if isinstance(owner, type):
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+    elif value is ABSENT:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = value

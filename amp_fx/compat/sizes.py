@@ -1,0 +1,81 @@
+"""Symbolic sizes, and the conditions on them under which a traced graph holds."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+Size = int | torch.SymInt
+
+_INDEX_LIMIT = 2**31 - 1  # kernels ask about the limits of their index types
+
+
+def fixed_number(size: Size) -> int | None:
+    """The value of a size, unless it can vary."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def limits(size: Size) -> tuple[int | None, int | None]:
+    """The least and the greatest value that a traced graph holds for, where the model has set one."""
+    if (fixed := fixed_number(size)) is not None:
+        return fixed, fixed
+    node: Any = size.node  # type: ignore[union-attr]
+    bounds = node.shape_env.bound_sympy(node.expr)
+    return int(bounds.lower) if bounds.lower > 2 else None, int(bounds.upper) if bounds.upper < _INDEX_LIMIT else None
+
+
+def depends_on_data(error: Exception) -> bool:
+    """Whether a tracer has raised `error` because Python asked for what only a tensor's data can tell."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
+
+
+def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) -> Iterator[tuple[object, str]]:
+    """Each condition as a node, and in words. A size comes as a node, as traced, and with its input and place."""
+    import sympy
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    values: dict[Any, Any] = {}  # the node for each symbol
+    words: dict[Any, Any] = {}
+    others = []
+    for given, size, name, dim in traced:
+        least, most = limits(size)
+        if least is not None and least == most:
+            yield given == least, f"{name} must have size {least} in dimension {dim}"
+            continue
+        node: Any = size.node  # type: ignore[union-attr]
+        if least or least_size:
+            yield (
+                given >= (least or least_size),
+                f"{name} must have size at least {least or least_size} in dimension {dim}",
+            )
+        if most:
+            yield given <= most, f"{name} must have size at most {most} in dimension {dim}"
+        if len(free := node.expr.free_symbols) == 1 and free.isdisjoint(values) and node.expr.is_polynomial():
+            (symbol,) = free
+            scale, offset = int(node.expr.coeff(symbol)), int(node.expr.coeff(symbol, 0))
+            values[symbol] = given if node.expr.is_Symbol else (given - offset) // scale
+            words[symbol] = (sympy.Symbol(f"{name}.size({dim})") - offset) / scale
+            if node.expr.is_Symbol:
+                continue
+        others.append((given, node.expr, name, dim))
+    if not values:
+        return
+
+    def computed(expression: Any) -> object:
+        return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+    for given, expression, name, dim in others:
+        if expression.free_symbols <= values.keys():
+            yield (
+                given == computed(expression),
+                f"{name} must have size {expression.xreplace(words)} in dimension {dim}",
+            )
+    env = node.shape_env
+    for guard in dict.fromkeys(env.simplify(each.expr) for each in env.guards):
+        is_about_inputs = guard.free_symbols and guard.free_symbols <= values.keys()
+        if is_about_inputs and env._maybe_evaluate_static(guard) is None:
+            yield computed(guard), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"

@@ -1,0 +1,102 @@
+"""The routes that a call can take, from a transformed module to the model. `edited` has one more."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from amp_fx.capture import exporting
+from amp_fx.compat import dispatcher, exports, modules, tensors
+from amp_fx.module import methods
+from amp_fx.module.program import Dtypes, Program
+from amp_fx.runtime import eager
+from amp_fx.runtime.weights import Showing
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+
+
+class Route(Protocol):
+    """A way to run a program. All give the same results."""
+
+    def call(self, program: Program, batch: Batch) -> object:
+        """The result of the program's own target."""
+
+    def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
+        """The result of another of the model's methods, such as `generate`."""
+
+
+@dataclass(frozen=True)
+class Eager:
+    """With no graph: the policy is applied as operators are called."""
+
+    showing: Showing = Showing.ORIGINAL
+
+    def call(self, program: Program, batch: Batch) -> object:
+        return program.with_io_types(self.call_method(program, program.target, batch), batch)
+
+    def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
+        with program.running(self.showing):
+            result = method(*batch.args, **batch.kwargs)
+        return program.weights.finish(result)
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """Through the graph whose guards hold, which is captured if there is none."""
+
+    compiler: object = None  # that of a `torch.compile`, whose backend then gets each graph
+
+    @dispatcher.untraced
+    def call(self, program: Program, batch: Batch) -> object:
+        if (capturer := program.capturer(self.compiler)) is None:
+            return Eager().call(program, batch)
+        program.learn_from(batch)
+        with program.running():
+            result = capturer.run("", program.target, batch)
+        return program.with_io_types(program.finish(result), batch, program.fp32_dtypes)
+
+    def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
+        """The method runs as Python, and each module that it calls as graphs."""
+        if (capturer := program.capturer(self.compiler, in_method=True)) is None:
+            return Eager().call_method(program, method, batch)
+
+        def call_module(module: nn.Module, path: str, batch: Batch) -> object:
+            # An overridden __call__ has already run, and would run twice.
+            target = module if type(module).__call__ is nn.Module.__call__ else modules.hooked_forward(module)
+            return capturer.run(path, target, batch)
+
+        with program.running(), methods.routing(program.model, call_module):
+            result = method(*batch.args, **batch.kwargs)
+        return program.finish(result)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """Into the graph that `torch.export` is recording."""
+
+    needs_one_dtype: bool = False
+    io_dtypes: Dtypes = None  # for keep_io_types, since nothing can be captured from here
+    recordings: list[exporting.Recording] = field(default_factory=list)
+
+    def call(self, program: Program, batch: Batch) -> object:
+        result = self.call_method(program, program.target, batch)
+        return program.with_io_types(result, batch, (lambda _: self.io_dtypes) if self.io_dtypes else None)
+
+    def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
+        needs_one_dtype = self.needs_one_dtype or torch.onnx.is_in_onnx_export()
+        kernels = exports.onednn(program.uses_onednn and not needs_one_dtype)  # ONNX has none of its operators
+        with program.running(Showing.STORED, previewing=True, handler=eager.under_tracer), kernels:
+            run = functools.partial(method, *batch.args, **batch.kwargs)
+            self.recordings.append(exporting.trace(exports.tracer(), run, program.weights, needs_one_dtype))
+        return self.recordings[-1].result
+
+
+def run_on_copy(program: Program, batch: Batch) -> Program:
+    """Make a call for real, on a copy of everything. Returns the copy, with what it has captured."""
+    twin = program.for_copy(copies.copy_model(program.model))
+    with copies.same_randomness(), tensors.no_saved_tensor_hooks(), program.settings.state(previewing=True).installed():
+        Guarded().call(twin, batch.deep_copy())
+    return twin

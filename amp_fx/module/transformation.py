@@ -1,0 +1,52 @@
+"""The insides of a transformed module: its program, the route that calls take, and the graphs that it shows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from amp_fx.compat import dispatcher, exports, graphs, tensors
+from amp_fx.module.edited import Edited
+from amp_fx.module.program import Program
+from amp_fx.module.routes import Eager, Exported, Guarded, Route
+from amp_fx.module.views import GraphViews
+from amp_fx.passes.standalone import View
+from amp_fx.runtime.weights import Showing
+from amp_fx.support import results
+from amp_fx.support.batches import Batch
+
+
+class Transformation:
+    """Calls take `route`, unless the graph is edited or somebody is tracing them."""
+
+    def __init__(self, program: Program, route: Route | None = None, edit: View | None = None) -> None:
+        self.program, self.views, self._route = program, GraphViews(program), route or Guarded()
+        self.edited = Edited(replace(edit, graph=graphs.copy_of(edit.graph)), self.views) if edit else None
+
+    def route(self, compiler: object = None) -> Route:
+        """The route of a call that is made now, inside the `torch.compile` of this `compiler`."""
+        if self.edited is not None:
+            return self.edited
+        if exports.is_tracing():
+            return self._route if isinstance(self._route, Exported) else Exported()
+        if graphs.traced_below_autocast() or tensors.in_func_transform():  # these need to see each operator
+            return Eager(Showing.ORIGINAL_DTYPES)
+        return Guarded(compiler) if compiler and isinstance(self._route, Guarded) else self._route
+
+    @dispatcher.untraced
+    def call_method(self, method: Callable[..., object], batch: Batch) -> object:
+        """Run one of the model's other methods."""
+        result = self.route().call_method(self.program, method, batch)
+        return results.with_dtypes(result, None) if self.program.settings.keep_io_types else result
+
+    def compile(self, compiler: object) -> None:
+        """Hand each graph to this compiler from now on."""
+        self._route = Guarded(compiler)
+
+    def view(self) -> View:
+        """What the module shows as its graph."""
+        return self.views.main() if self.edited is None else self.edited.view
+
+    def adopt_edits(self) -> View:
+        """Let calls run the last graph that was shown and then changed. Returns what is shown now."""
+        changed = [each for each in (*self.views.shown, self.view()) if each.is_changed]
+        self.edited = Edited(changed[-1], self.views) if changed else None
+        return self.view()

@@ -1,0 +1,113 @@
+"""The one function that wires the passes, and the value that it gives.
+
+regions -> plan -> rewrite -> [narrow weights | fold weights] -> [one dtype an operator] -> peephole
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import fx, nn
+
+from amp_fx.compat.state import State
+from amp_fx.passes import fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, rewrite
+from amp_fx.passes.decisions import Decision, Recurse, RunOpaque
+from amp_fx.passes.regions import Site
+from amp_fx.passes.sharing import Form
+from amp_fx.passes.signature import Signature
+from amp_fx.policy.rulebook import Rulebook
+from amp_fx.runtime.weights import Weight
+from amp_fx.support import source
+from amp_fx.support.errors import AmpFxError
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph as a tracer gives it. Lowering changes it in place."""
+
+    graph: fx.Graph
+    owner: nn.Module  # of what its `get_attr` nodes read
+    site: Site  # in which it starts
+    signature: Signature = field(default_factory=Signature)
+    before: Collection[fx.Node] = ()  # the nodes that were somebody else's work, and are left alone
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A graph whose casts are nodes. Each call in it has its value, and its decision: see `marks`."""
+
+    graph: fx.Graph
+    owner: nn.Module
+    signature: Signature
+    site: Site
+    final_state: State  # which the model may have changed for the rest of the call
+    needs_grad: bool
+    folding: fold.Folding | None = None
+
+    @property
+    def body(self) -> fx.Graph:
+        """What runs at each call: `graph`, without what is folded."""
+        return self.graph if self.folding is None else self.folding.body
+
+    @functools.cached_property
+    def function(self) -> Callable[..., object]:
+        """`body`, as a function of its placeholders."""
+        return functools.partial(peephole.function_of(self.body), self.owner)
+
+    @property
+    def changes_anything(self) -> bool:
+        """False if the graph computes what it did when it was traced."""
+        return any(each.action and not isinstance(each.action, Recurse) for _, each in _decisions(self.graph))
+
+    def opaque_nodes(self) -> list[tuple[fx.Node, Decision]]:
+        """The nodes that run under autocast, in subgraphs too."""
+        return [(node, each) for node, each in _decisions(self.graph) if isinstance(each.action, RunOpaque)]
+
+    def refuse_opaque(self, because: str) -> None:
+        """Raise for the first opaque node."""
+        for node, decision in self.opaque_nodes():
+            raise AmpFxError(f"{because}, but {decision.operator} is {decision.reason}.{source.of_node(node).suffix}")
+
+
+def lower(
+    traced: Traced,
+    rulebook: Rulebook,
+    form: Form,
+    *,
+    stored: Mapping[fx.Node, Weight] | None = None,
+    constant_inputs: Collection[int] | None = None,
+    needs_one_dtype: bool = False,
+) -> Lowered:
+    """Make the casts of `rulebook` explicit in a traced graph.
+
+    Args:
+        traced: the graph.
+        rulebook: the policy, on its device.
+        form: what the result is for.
+        stored: the nodes that read these frozen weights, and no others, for a graph that keeps no constants.
+        constant_inputs: the places of the inputs that stay the same from call to call, for one that does.
+        needs_one_dtype: whether each operator must get all its operands in one dtype, as ONNX asks.
+    """
+    graph, owner, stored = traced.graph, traced.owner, stored or {}
+
+    def own_nodes() -> list[fx.Node]:
+        return [node for node in graph.nodes if node not in traced.before]
+
+    planner = plan_by_name if form is Form.SYMBOLIC else plan
+    planned = planner.plan(own_nodes(), owner, traced.site, rulebook)
+    rewrite.rewrite(planned, owner, rulebook, form)
+    for node, weight in stored.items():
+        narrow.read_as_stored(node, weight)
+    folding = None if constant_inputs is None else fold.fold(graph, constant_inputs)
+    if needs_one_dtype:
+        one_dtype.unify_dtypes(own_nodes())
+    needs_grad = planned.any(lambda each: each.site.grad)
+    return Lowered(graph, owner, traced.signature, traced.site, planned.regions.final, needs_grad, folding)
+
+
+def _decisions(graph: fx.Graph) -> Iterator[tuple[fx.Node, Decision]]:
+    for node in graph.nodes:
+        if (decision := marks.decision_of(node)) is not None:
+            yield node, decision
+            for body in decision.subgraphs:
+                yield from _decisions(body)

@@ -1,0 +1,102 @@
+"""What the passes write on a node: its decision, the module that made it, and whether it is a cast."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from amp_fx.compat import dispatcher, graphs
+from amp_fx.compat.dispatcher import Op
+from amp_fx.passes.decisions import Decision
+
+PREFIX = "amp_fx."  # of our keys in `node.meta`
+CONVERTERS = {"to", "type", "type_as", "float", "half", "bfloat16", "aten.to", "aten._to_copy", "aten.type_as"}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Says of a node that it gives its first input in another dtype, and does nothing else."""
+
+    dtype: torch.dtype | None  # None if that is the widest of several operands, found at run time
+    is_ours: bool = True  # and not the author's
+    is_private: bool = False  # it is written to or handed on, so each call makes it anew
+    is_cached: bool = False  # eager makes it once, if its input is a leaf
+    is_reused: bool = False  # it shares the memory of an earlier cast
+    is_of_result: bool = False  # it was made for the call before it, not for the one after
+    device: str | None = None  # in a symbolic graph, the one device on which it takes effect
+
+
+def operator_name(node: fx.Node) -> str:
+    """What a report calls the target of `node`."""
+    if isinstance(node.target, Op):
+        return dispatcher.packet_name(node.target)
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def decision_of(node: fx.Node) -> Decision | None:
+    """None for a node that is no call of the model's."""
+    return node.meta.get(PREFIX + "decision")
+
+
+def set_decision(node: fx.Node, decision: Decision) -> None:
+    """Record what was decided for `node`."""
+    node.meta[PREFIX + "decision"] = decision
+
+
+def conversion_of(node: fx.Node) -> Conversion | None:
+    """The one answer to "is this a cast?", for ours and for the author's."""
+    if (ours := node.meta.get(PREFIX + "conversion")) is not None:
+        return ours
+    if not converts(node) or len(node.all_input_nodes) != 1:
+        return None
+    before, after = graphs.value_of(node.all_input_nodes[0]), graphs.value_of(node)
+    is_cast = before.device == after.device and before.dtype != after.dtype
+    return Conversion(after.dtype, is_ours=False) if is_cast else None
+
+
+def set_conversion(node: fx.Node, conversion: Conversion) -> None:
+    """Record that `node` is a cast of ours."""
+    node.meta[PREFIX + "conversion"] = conversion
+
+
+def converts(node: fx.Node) -> bool:
+    """Whether `node` asks for a dtype or a device, which its input may already have."""
+    is_call = node.op.startswith("call_") and operator_name(node) in CONVERTERS
+    return is_call and "memory_format" not in node.kwargs and isinstance(graphs.value_of(node), Tensor)
+
+
+def module_of(node: fx.Node) -> str:
+    """The path of the innermost module that was running at `node`."""
+    paths = [path for path, _ in graphs.module_calls(node).values()]
+    return node.meta.get(PREFIX + "module", paths[-1] if paths else "")
+
+
+def set_module(node: fx.Node, path: str) -> None:
+    """For a tracer whose own paths do not start at the model."""
+    node.meta[PREFIX + "module"] = path
+
+
+def is_folded(node: fx.Node) -> bool:
+    """Whether `node` is computed once, and not at each call."""
+    return PREFIX + "folded" in node.meta
+
+
+def set_folded(node: fx.Node) -> None:
+    """Record that `node` depends on frozen weights alone."""
+    node.meta[PREFIX + "folded"] = True
+
+
+def inherit_origin(node: fx.Node, original: fx.Node) -> None:
+    """Say that `node` comes from the same module and source line as `original`."""
+    keys = (*graphs.ORIGIN_KEYS, PREFIX + "module")
+    node.meta.update({key: original.meta[key] for key in keys if key in original.meta})
+
+
+def of_other_passes(node: fx.Node) -> dict[str, object]:
+    """The metadata of `node` that neither a tracer nor amp_fx has put there."""
+    return without_ours({key: value for key, value in node.meta.items() if key not in graphs.TRACER_KEYS})
+
+
+def without_ours(meta: dict[str, object]) -> dict[str, object]:
+    """The entries that amp_fx has not made."""
+    return {key: value for key, value in meta.items() if not f"{key}.".startswith(PREFIX)}

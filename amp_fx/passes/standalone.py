@@ -1,0 +1,154 @@
+"""Turns a Dynamo graph into the one that users see: it takes the model's arguments, and reads its weights."""
+
+import keyword
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from amp_fx.compat import graphs, tensors
+from amp_fx.passes import checks, marks
+from amp_fx.passes.lower import Lowered
+from amp_fx.passes.sharing import cast_name
+from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Signature
+from amp_fx.support.batches import Batch
+
+HOLDER = "amp_fx_constants"  # the attribute for all that a graph reads and the model does not have
+
+
+@dataclass
+class View:
+    """A graph for `mixed.graph`, with the values behind its `HOLDER` attributes."""
+
+    graph: fx.Graph
+    holder: nn.Module
+    can_run: bool  # in place of the model
+    code: str = ""  # as it was before any edit, without its checks
+    modes: list[bool] | None = None  # for a symbolic graph, the training flags that it was traced with
+
+    def __post_init__(self) -> None:
+        self.code = self.code or self._current_code()
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the user has edited the graph."""
+        return self._current_code() != self.code
+
+    def _current_code(self) -> str:
+        return checks.without_checks(self.graph).python_code("self").src
+
+
+def build(
+    lowered: Lowered, argument_names: list[str], constants: list[object] | None, result_dtypes: list[torch.dtype] | None
+) -> View:
+    """`constants` are those of a folded graph, each a value or an `Attribute`. Without them, nothing is folded."""
+    builder = _Builder(lowered.signature, argument_names)
+    folding = lowered.folding if constants is not None else None
+    graph, places = (folding.body, folding.kept) if folding else (lowered.graph, range(len(lowered.signature.inputs)))
+    placeholders = graph.find_nodes(op="placeholder")
+    inputs = dict(zip(placeholders, places, strict=False))
+    values = dict(zip(placeholders[len(places) :], constants or (), strict=True))
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:  # inputs appear where they are first used
+            copies[node] = builder.input(inputs[node]) if node in inputs else builder.constant(node.name, values[node])
+        return copies[node]
+
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            copies[node] = builder.constant(node.name, graphs.attribute(lowered.owner, node.target))
+        elif node.op == "output":
+            builder.finish(fx.map_arg(node.args[0], copy_of), result_dtypes)
+        elif node.op != "placeholder":
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copy_of)
+            cast = marks.conversion_of(node)  # Dynamo's names for inputs are long
+            name = cast_name(args[0], cast.dtype) if cast and cast.is_ours and cast.dtype else node.name
+            copies[node] = builder.graph.create_node(node.op, node.target, args, kwargs, name)
+            copies[node].meta = dict(node.meta)
+    checks.check_inputs(builder.graph, builder.examples, for_reading=True)
+    return View(builder.graph, builder.holder, builder.can_run)
+
+
+class _Builder:
+    def __init__(self, signature: Signature, argument_names: list[str]) -> None:
+        self.graph, self.holder, self._inputs = fx.Graph(), nn.Module(), signature.inputs
+        self._result = signature.result if signature.result and signature.result.leaves is not None else None
+        self.can_run = self._result is not None
+        given = signature.arguments if self.can_run else Batch()
+        names = [argument_names[i] if i < len(argument_names) else f"arg{i}" for i in range(len(given.args))]
+        self._arguments = ([*map(self._placeholder, names)], {name: self._placeholder(name) for name in given.kwargs})
+        placeholders = self.graph.find_nodes(op="placeholder")
+        self.examples = dict(zip(placeholders, (*given.args, *given.kwargs.values()), strict=True))
+        self._made: dict[int, fx.Node] = {}
+
+    def input(self, place: int) -> fx.Node:
+        if place not in self._made:
+            self._made[place] = self._input(self._inputs[place])
+            self._made[place].meta = {"example_value": self._inputs[place].value}
+        return self._made[place]
+
+    def _input(self, given: Input) -> fx.Node:
+        match given.origin:
+            case Attribute():
+                return self.constant(given.name, given.origin)
+            case Constant(value):
+                return self.constant(given.name, value)
+            case Argument() if self._result is not None:
+                return self._argument(given.origin)
+        for place, other in enumerate(self._inputs) if isinstance(given.value, torch.SymInt) else ():
+            sizes = list(map(str, other.value.shape)) if isinstance(other.value, Tensor) else []
+            if str(given.value) in sizes:
+                return self.graph.call_method("size", (self.input(place), sizes.index(str(given.value))))
+        self.can_run = False
+        node = self._placeholder(given.name.removeprefix("l_").removeprefix("kwargs_").strip("_"))
+        self.examples[node] = given.value
+        return node
+
+    def _placeholder(self, name: str) -> fx.Node:
+        earlier = self.graph.find_nodes(op="placeholder")
+        with self.graph.inserting_after(earlier[-1]) if earlier else self.graph.inserting_before(None):
+            node = self.graph.placeholder(name)
+        if not name.isidentifier() or keyword.iskeyword(name) or name == "self":
+            node.target = node.name
+        return node
+
+    def _argument(self, argument: Argument) -> fx.Node:
+        group, name, *rest = argument.path
+        return graphs.index(self.graph, name.get(group.get(self._arguments)), rest)
+
+    def constant(self, name: str, value: object) -> fx.Node:
+        if isinstance(value, Attribute):
+            return graphs.get_attr(self.graph, value.name)
+        key = name
+        while hasattr(self.holder, key):  # a node may be named like a method of modules, such as `to`
+            key += "_"
+        if isinstance(value, Tensor):
+            self.holder.register_buffer(key, value)
+        else:
+            setattr(self.holder, key, value)
+        return self.graph.create_node("get_attr", f"{HOLDER}.{key}", name=name)
+
+    def finish(self, outputs: Any, dtypes: list[torch.dtype] | None) -> None:
+        if self._result is None:
+            self.graph.output(outputs)
+            return
+        found = self._result.leaves or ()
+        leaves: list[Any] = [self._argument(each) if isinstance(each, Argument) else each for each in found]
+        leaves, spec = [outputs[each.place] if isinstance(each, Output) else each for each in leaves], self._result.tree
+        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, fx.Node)]
+        if dtypes is not None and len(dtypes) == len(places):
+            for place, has, wanted in zip(places, self._result.dtypes, dtypes, strict=False):
+                if has != wanted:
+                    leaves[place] = self.graph.call_method("to", (leaves[place], wanted))
+        if _is_literal(spec):
+            self.graph.output(tensors.tree_unflatten(leaves, spec))
+        else:
+            self.graph.output(
+                self.graph.call_function(tensors.tree_unflatten, (leaves, self.constant("result_spec", spec)))
+            )
+
+
+def _is_literal(spec: tensors.TreeSpec) -> bool:
+    return spec.is_leaf() or (spec.type in (tuple, list, dict) and all(map(_is_literal, spec.children())))

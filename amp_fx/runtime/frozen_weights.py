@@ -1,0 +1,239 @@
+"""The weights of a frozen module.
+
+A weight that graphs only ever cast is stored in that dtype alone. Python in the model must still see
+the original dtype (`x.to(self.weight.dtype)`), so during a call a stand-in takes its place:
+a tensor with the old metadata and no memory.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from amp_fx.compat import graphs, modules, tensors
+from amp_fx.compat.overlay import Overlay
+from amp_fx.runtime.context import WeightCasts
+from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
+from amp_fx.support import copies, results
+from amp_fx.support.errors import AmpFxError
+from amp_fx.support.threads import Turns
+
+
+@dataclass(frozen=True)
+class _Constants:
+    inputs: list[object]  # held, so that their ids are not reused
+    watched: list[Tensor]  # the weights after a write to which `values` are stale
+    versions: list[int]
+    values: tuple[list[object], list[object]]  # outside inference mode, and in it, where no cast requires grad
+
+
+class FrozenWeights(Weights, WeightCasts):
+    """Owns the tensors of `model`, and the casts and constants that are made from them."""
+
+    label = "frozen"
+    is_trainable = False
+
+    def __init__(self, model: nn.Module, originals: Originals, is_narrowed: bool) -> None:
+        Weights.__init__(self, model)
+        WeightCasts.__init__(self)
+        self.is_learning, self._originals = not is_narrowed, originals
+        self._turns: Turns[Showing] = Turns()
+        self._lock = threading.RLock()
+        self._refresh()
+
+    @staticmethod
+    def sharing(model: nn.Module) -> "FrozenWeights":
+        """A store that shares memory with `model`, until `separate` is called."""
+        copy = copies.copy_model(model, share_memory=True)
+        slots = {name: holder[key] for name, holder, key in modules.tensor_slots(copy)}
+        originals = {name: (each.dtype, each.requires_grad) for name, each in slots.items()}
+        for each in slots.values():
+            each.requires_grad_(False)
+        return FrozenWeights(copy, originals, is_narrowed=False)
+
+    def for_copy(self, model: nn.Module) -> "FrozenWeights":
+        return FrozenWeights(model, *self.pickled())
+
+    def pickled(self) -> tuple[Originals, bool]:
+        return self._originals, not self.is_learning
+
+    def by_name(self) -> Mapping[str, Weight]:
+        return self._named
+
+    def _refresh(self) -> None:
+        """Start again from the tensors that the model has now."""
+        self._casts.clear()
+        self._constants: dict[object, _Constants] = {}
+        self._latest: dict[Recipe, object] = {}
+        self._slots = [slot for slot in modules.tensor_slots(self.model) if slot[0] in self._originals]
+        self._weights: dict[int, Weight] = {}  # by the id of the stored tensor, or of a stand-in
+        self._named = {
+            name: self._weights.setdefault(id(holder[key]), Weight(name, holder[key], *self._originals[name]))
+            for name, holder, key in self._slots
+        }
+        self._hollow: dict[int, Weight] = {}  # by the storage of a stand-in
+        self._overlays = {Showing.STORED: Overlay(())}
+
+    # What the model's Python sees
+
+    @contextlib.contextmanager
+    def shown(self, showing: Showing) -> Iterator[None]:
+        with self._turns.take(showing) as turn, self._overlays.get(turn) or self._overlay(turn):
+            yield
+
+    def _overlay(self, showing: Showing) -> Overlay:
+        with self._lock, torch.inference_mode(False), tensors.no_modes():
+            if showing not in self._overlays:
+                shown = {weight: self._stand_in(weight, showing) for weight in set(self._named.values())}
+                slots = [(holder, key, self._named[name]) for name, holder, key in self._slots]
+                entries = [(holder, key, weight.stored, shown[weight]) for holder, key, weight in slots]
+                self._overlays[showing] = Overlay(entry for entry in entries if entry[2] is not entry[3])
+            return self._overlays[showing]
+
+    def _stand_in(self, weight: Weight, showing: Showing) -> Tensor:
+        requires_grad, data = weight.requires_grad and showing is Showing.ORIGINAL, weight.stored.detach()
+        if weight.is_narrowed:
+            data = tensors.unreadable_like(data, weight.dtype, weight.loss)
+            self._hollow[tensors.storage_id(data)] = weight
+        elif not requires_grad:
+            return weight.stored
+        stand_in = copies.stand_in(weight.stored, copies.like(weight.stored, data, requires_grad))
+        self._weights[id(stand_in)] = weight
+        return stand_in
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        if (weight := self._weights.get(id(tensor))) is not None:
+            return weight.stored
+        narrowed = self._hollow.get(tensors.storage_id(tensor))
+        return tensor if narrowed is None else narrowed.stored.detach()
+
+    def changed_by(self, change: Callable[[], Outcome], convert: Callable[[Tensor], Tensor] | None = None) -> Outcome:
+        held = map(self.readable, (*self.model.parameters(), *self.model.buffers()))
+        if convert is not None and all(convert(each) is each for each in held):
+            return self.model  # type: ignore[return-value]
+        with self._turns.take(Showing.STORED) as turn, self._lock:
+            if turn is not Showing.STORED:
+                raise AmpFxError("A frozen module cannot be converted or loaded from inside one of its own calls.")
+            try:
+                return change()
+            finally:
+                self._refresh()
+
+    # Gradients
+
+    def needs_grad(self, inputs: Iterable[object]) -> bool:
+        return any(isinstance(each, Tensor) and each.requires_grad and not self.holds(each) for each in inputs)
+
+    def finish(self, result: Outcome) -> Outcome:
+        """Without the history that leads only to stand-ins."""
+        recorded = (
+            [each for each in results.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
+        )
+        if not recorded or not all(map(copies.is_stand_in, tensors.leaves_behind(*recorded))):
+            return result
+        return results.mapped(result, Tensor.detach)
+
+    # Casts, for Python outside graphs and for recipes
+
+    def casts(self) -> WeightCasts:
+        return self
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._weights or tensors.storage_id(tensor) in self._hollow
+
+    def forget(self) -> None:
+        """Frozen weights stay as they are, and so do their casts."""
+
+    def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        own = self._weights.get(id(weight))
+        if (narrowed := own if own and own.is_narrowed else self._hollow.get(tensors.storage_id(weight))) is not None:
+            narrowed.require(dtype)
+            if own is None:  # a view of a stand-in
+                view = narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset())
+                return _tracked(laid_out_like_a_cast(view), weight.requires_grad and torch.is_grad_enabled())
+        elif own is None or dtype.itemsize > own.dtype.itemsize or graphs.traced_below_autocast():
+            return weight.to(dtype)  # a tracer must see the cast, and no weight is kept in more room
+        cast = own.stored if own.is_narrowed else super().get(own.stored, dtype)
+        return _tracked(cast, weight.requires_grad and not torch.is_inference_mode_enabled())
+
+    # Constants
+
+    def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int]:
+        others = {place for place in lasting if place in inputs and not inputs[place].requires_grad}
+        return [place for place, each in inputs.items() if self.holds(each) or place in others]
+
+    def require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
+        for place, dtype in zip(recipe.places, recipe.needs, strict=True):
+            if (weight := self._weights.get(id(inputs[place]))) is not None:
+                weight.require(dtype)
+
+    def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
+        given = [inputs[place] for place in recipe.places]
+        key = (recipe, *map(id, given))  # one graph can serve several layers of the same class
+        found = self._constants.get(key)
+        if found is not None and tensors.versions(found.watched) == found.versions:
+            return found.values[torch.is_inference_mode_enabled()]
+        self.require(recipe, inputs)
+        stored = [self.readable(each) for each in given if isinstance(each, Tensor)]
+        with torch.inference_mode(False), torch.no_grad():
+            made = recipe.evaluate(None, self, *stored)
+            values = (list(map(_tracked, made, recipe.tracked)), made)
+        copied = {
+            source
+            for value, sources in zip(made, recipe.sources, strict=True)
+            for source in sources
+            if not tensors.share_memory(value, stored[source]) and not stored[source].is_inference()
+        }
+        if not all(map(self.holds, stored)):  # forward may rebind these at every call
+            self._constants.pop(self._latest.get(recipe), None)
+            self._latest[recipe] = key
+        watched = [stored[source] for source in copied]
+        self._constants[key] = _Constants(given, watched, tensors.versions(watched), values)
+        return values[torch.is_inference_mode_enabled()]
+
+    # Narrowing
+
+    def narrow_if_idle(self) -> None:
+        with self._turns.take(Showing.STORED, wait=False) as turn, self._lock:
+            if turn is Showing.STORED and self.is_learning:
+                self._replace(self._narrowed())
+
+    def separate(self, *, narrow: bool) -> None:
+        """Stop sharing memory with the original model. Weights that are narrowed need no other copy."""
+        values = self._narrowed() if narrow else {}
+        kept = list(dict.fromkeys(each for each in self._named.values() if each not in values))
+        with torch.inference_mode(False):
+            self._replace(values | dict(zip(kept, copies.cloned([each.stored for each in kept]), strict=True)))
+
+    def _narrowed(self) -> dict[Weight, Tensor]:
+        """The new values of the weights that have only been read through one cast."""
+        self.is_learning = False
+        self._casts.clear()
+        self._constants.clear()
+        dtypes = {weight: _narrow_dtype(weight) for weight in self._named.values()}
+        with torch.inference_mode(False):
+            return {weight: weight.stored.to(dtype) for weight, dtype in dtypes.items() if dtype is not None}
+
+    def _replace(self, values: dict[Weight, Tensor]) -> None:
+        new = {id(weight.stored): copies.like(weight.stored, value, False) for weight, value in values.items()}
+        for _, holder, key in self._slots:
+            holder[key] = new.get(id(holder[key]), holder[key])
+        self._refresh()
+
+
+def _tracked(value: Outcome, requires_grad: bool) -> Outcome:
+    if requires_grad and isinstance(value, Tensor):
+        return copies.stand_in(value, copies.like(value, value.detach(), True))  # type: ignore[return-value]
+    return value
+
+
+def _narrow_dtype(weight: Weight) -> torch.dtype | None:
+    if len(weight.needs) != 1 or (dtype := next(iter(weight.needs))) is None:
+        return None
+    if type(weight.stored) not in (Tensor, nn.Parameter) and not tensors.is_fake(weight.stored):  # such as a DTensor
+        return None
+    keeps_layout = torch.empty_like(weight.stored, device="meta").stride() == weight.stored.stride()
+    return dtype if dtype.is_floating_point and dtype.itemsize < weight.dtype.itemsize and keeps_layout else None
