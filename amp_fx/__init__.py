@@ -7,6 +7,7 @@ from amp_fx.numerics import Comparison, TuneError, compare, tune
 from amp_fx.policy import Policy
 from amp_fx.report import Report, explain
 from amp_fx.support.errors import AmpFxError
+from amp_fx.to_graph import to_graph
 from amp_fx.transform import transform
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "export",
     "freeze",
+    "to_graph",
     "transform",
     "tune",
 ]

@@ -1,0 +1,83 @@
+"""Makes a plain graph hold up where PyTorch takes it: traced again, written as source, moved, or under autocast."""
+
+import math
+import operator
+
+import torch
+from torch import Tensor, fx, nn
+
+from amp_fx.compat import exports, graphs
+from amp_fx.passes import checks, marks
+from amp_fx.policy.settings import Settings
+
+aten = torch.ops.aten
+
+
+def anchor_to_inputs(module: fx.GraphModule) -> None:
+    """Let each call depend on an argument or a parameter, by taking its device from one.
+
+    `torch.load` traces a GraphModule again, and would run any other call once and for all: a random draw, or the
+    update of a buffer. This also lets the graph follow its module to another device.
+    """
+    graph = module.graph
+    traced = [node for node in graph.nodes if node.op == "placeholder" or _is_parameter(node, module)]
+    anchor = next((node for node in traced if isinstance(graphs.value_of(node), Tensor)), None)
+    if anchor is None:
+        return
+    follows, devices = set(traced), dict[torch.device, fx.Node]()
+
+    def device_node(device: torch.device) -> fx.Node:
+        if device not in devices:
+            there = anchor
+            if device != graphs.value_of(anchor).device:
+                there = graph.call_method("new_empty", (anchor, 0), {"device": device})
+            devices[device] = graph.call_function(getattr, (there, "device"))
+        return devices[device]
+
+    if anchor.op == "get_attr":
+        next(node for node in graph.nodes if node.op != "placeholder").prepend(anchor)
+    for node in [each for each in graph.nodes if each.op == "call_function" and not checks.is_check(each)]:
+        is_loose, results = follows.isdisjoint(node.all_input_nodes), graphs.tensors_of(node)
+        operands = [each for each in node.all_input_nodes if isinstance(graphs.value_of(each), Tensor)]
+        with graph.inserting_before(node):
+            if results and (node.kwargs.get("device") or (is_loose and not operands and exports.takes(node, "device"))):
+                node.update_kwarg("device", device_node(results[0].device))
+            elif is_loose and operands:
+                place: dict[str, fx.node.Argument] = {"device": device_node(graphs.value_of(operands[0]).device)}
+                node.replace_input_with(operands[0], graph.call_function(aten.to.dtype_layout, (operands[0],), place))
+        follows.add(node)
+
+
+def _is_parameter(node: fx.Node, module: nn.Module) -> bool:
+    return node.op == "get_attr" and isinstance(graphs.attribute(module, node.target), nn.Parameter)
+
+
+def round_with_torch(graph: fx.Graph) -> None:
+    """`to_folder` does not import `math`, with which graphs round their sizes."""
+    for node in list(graph.nodes):
+        if node.target in (math.trunc, math.floor, math.ceil):
+            number = node.args[0]
+            with graph.inserting_before(node):
+                if node.target is not math.trunc:
+                    step = 1 if node.target is math.floor else -1
+                    number = graph.call_function(operator.floordiv, (number, step))
+                    number = graph.call_function(operator.mul, (number, step))
+            graphs.retarget(node, torch.sym_int)
+            node.args = (number,)
+
+
+def check_modes(module: fx.GraphModule, settings: Settings) -> None:
+    """Raise under an autocast that would cast again, and after `eval()` if the graph was traced for training."""
+    checker, device = checks.Checker(module.graph), settings.device
+    sites = {each.site.state for each in map(marks.decision_of, graphs.all_nodes(module)) if each}
+    casts_alike = settings.rulebook.is_native and all(
+        device in each.enabled and each.dtype(device) == settings.dtype for each in sites
+    )
+    with checks.at_start(module.graph):
+        holds = checker.call(torch.is_autocast_enabled, device) == False  # noqa: E712
+        if casts_alike and sites:
+            holds |= checker.call(torch.get_autocast_dtype, device) == settings.dtype
+        checker.require(holds, "This graph has its own precisions, which autocast would change. Call it outside.")
+        if module.training and any(map(exports.is_in_training_mode, graphs.all_nodes(module))):
+            training = checker.create_proxy("get_attr", "training", (), {})
+            checker.require(training, "This graph was made in training mode. Make another after model.eval().")
