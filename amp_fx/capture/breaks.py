@@ -39,8 +39,8 @@ class Breaks:
 
     def note_whole(self, path: str) -> None:
         """The module at `path` has run as one graph, so any internal error has passed."""
-        if self._failed.pop(path, None) is not None and not self._failed:
-            self.found = [each for each in self.found if not each.is_internal]
+        if self._failed.pop(path, None) is not None:
+            self.found = [each for each in self.found if not (each.is_internal and each.module.startswith(path))]
 
     def note_not_whole(self, failure: TraceFailure, path: str) -> None:
         """The module at `path` could not be one graph."""

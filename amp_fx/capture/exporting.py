@@ -42,6 +42,9 @@ def trace(tracer: exports.Tracer, run: Callable[[], object], weights: Weights, n
     lowered.refuse_opaque("A plain graph cannot run autocast")
     for widened in stored:
         graphs.replace(widened, widened.args[0])
+    for node in new_nodes:
+        if node.op == "get_attr" and not node.users and not graphs.is_erased(node):  # a shared cast has left it idle
+            graph.erase_node(node)
     exports.follow_replacements(tracer)
     return Recording(result, lowered, regions)
 

@@ -173,7 +173,8 @@ def _can_isolate() -> bool:
 
 def fresh_copy(function: Callable[..., object]) -> Callable[..., object]:
     """The same function, but one of which Dynamo remembers nothing: no graphs, and no sizes."""
-    code = function.__code__.replace(co_filename=f"<amp_fx entry {next(_unique)}>")
+    name = f"<amp_fx entry {next(_unique)}>"  # as a constant too, since equality of code ignores the file
+    code = function.__code__.replace(co_filename=name, co_consts=(*function.__code__.co_consts, name))
     return types.FunctionType(code, function.__globals__, function.__name__)
 
 

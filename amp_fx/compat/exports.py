@@ -6,6 +6,7 @@ import logging
 import operator
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.compat.patches import Patch
 
 AT_LEAST_TWO = "amp_fx.at_least_two"  # the key under which such a check has its message
+_INFERENCE = "a block under inference_mode"
 
 
 class Tracer(Protocol):
@@ -47,21 +49,37 @@ def on_each_node(tracer: Tracer, visit: Callable[[fx.Node], None]) -> contextlib
     return overlay.replaced(tracer, "create_node", lambda _: create_node)
 
 
+@dataclass
+class Gradients:
+    """What the traced code asks of autograd, and the tracer does not record."""
+
+    lost: list[str] = field(default_factory=list)  # in words
+    outside: dict[int, torch.Tensor] = field(default_factory=dict)  # tensors that the tracer detaches, by id
+
+    def attached(self, constant: torch.Tensor) -> torch.Tensor:
+        """The tensor that the tracer made `constant` from."""
+        same = (each for each in self.outside.values() if each.dtype == constant.dtype and each.is_set_to(constant))
+        return next(same, constant)
+
+
 @contextlib.contextmanager
-def watching_gradients() -> Iterator[list[str]]:
-    """Collect what the traced code asks of autograd, and the tracer does not record."""
-    lost: list[str] = []
+def watching_gradients() -> Iterator[Gradients]:
+    """Fill in `Gradients` while a model is traced."""
+    seen = Gradients()
 
     def note(what: str) -> None:
-        if torch.is_grad_enabled():
-            lost.append(what)
+        if torch.is_grad_enabled() and what not in seen.lost:
+            seen.lost.append(what)
 
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-            if function is torch.Tensor.register_hook:
-                note("a gradient hook")
-            elif not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled():  # as for `cond`
-                lost.append("a block under inference_mode")
+            if not torch.compiler.is_dynamo_compiling():  # as it is for the branches of `cond`
+                if function is torch.Tensor.register_hook:
+                    note("a gradient hook")
+                elif torch.is_inference_mode_enabled() and _INFERENCE not in seen.lost:
+                    seen.lost.append(_INFERENCE)
+                given = tensors.tensors_in((args, kwargs)) if is_tracing() else ()
+                seen.outside |= {id(each): each for each in given if each.requires_grad and not tensors.is_fake(each)}
             return function(*args, **kwargs or {})
 
     def applied(function: type) -> None:
@@ -69,7 +87,7 @@ def watching_gradients() -> Iterator[list[str]]:
         note("a backward hook" if is_hook else f"the custom backward of {function.__name__}")
 
     with graphs.watching_autograd_functions(applied), Watcher():
-        yield lost
+        yield seen
 
 
 def is_caller() -> bool:

@@ -169,15 +169,18 @@ def cuda_regions_as_written() -> Iterator[None]:
 def watching_autograd_functions(seen: Callable[[type], None]) -> Iterator[None]:
     """Tell `seen` of each autograd function that this thread applies."""
 
-    def apply(function: type, *args: object, **kwargs: object) -> object:
-        for watcher in _watchers.get(threading.get_ident(), ()):
-            watcher(function)
-        return vars(torch._C._FunctionBase)["apply"](function, *args, **kwargs)
+    def watched(original: Any) -> object:
+        def apply(function: type, *args: object, **kwargs: object) -> object:
+            for watcher in _watchers.get(threading.get_ident(), ()):
+                watcher(function)
+            return original.__get__(None, function)(*args, **kwargs)
+
+        return classmethod(apply)
 
     watchers = _watchers.setdefault(threading.get_ident(), [])
     watchers.append(seen)
     try:
-        with Patch.AUTOGRAD_FUNCTION.applied(lambda _: classmethod(apply)):
+        with Patch.AUTOGRAD_FUNCTION.applied(watched):
             yield
     finally:
         watchers.pop()

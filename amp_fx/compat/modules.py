@@ -2,15 +2,17 @@
 
 import functools
 import inspect
+import keyword
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher
+from amp_fx.compat.patches import Patch
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to this attribute where it is set
+CALL_OVERRIDE = Patch.MODULE_CALL.target.rpartition(".")[2]  # `Module.__call__` defers to it where it is set
 
 
 @functools.partial(dispatcher.untraced, callees=False)
@@ -46,6 +48,32 @@ def assign(root: nn.Module, path: str, value: object) -> None:
         root._buffers if is_buffer else root._parameters if isinstance(value, Tensor) else root._modules
     )
     holder[leaf] = value
+
+
+def without_keywords(module: nn.Module) -> nn.Module:
+    """`module`, or else one with the same tensors, in which a name such as `in` is `in_`. FX cannot write the first."""
+    children = {name: None if child is None else without_keywords(child) for name, child in module._modules.items()}
+    names = (*children, *module._parameters.keys(), *module._buffers.keys())
+    if not any(map(keyword.iskeyword, names)) and all(module._modules[name] is children[name] for name in children):
+        return module
+    renamed = nn.Module()
+    vars(renamed).update(_parameters=_Renamed(module._parameters), _buffers=_Renamed(module._buffers))
+    vars(renamed).update(
+        _modules=dict(_Renamed(children)), _non_persistent_buffers_set=module._non_persistent_buffers_set
+    )
+    return renamed
+
+
+class _Renamed(dict[str, object]):
+    """Writes go to the original too, since a tracer swaps tensors in by name."""
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        self._original, self._names = original, {name + "_" * keyword.iskeyword(name): name for name in original}
+        super().__init__({new: original[old] for new, old in self._names.items()})
+
+    def __setitem__(self, name: str, value: object) -> None:
+        super().__setitem__(name, value)
+        self._original[self._names.get(name, name)] = value
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:

@@ -40,7 +40,7 @@ class Patch(enum.Enum):
     )
     CUDA_BFLOAT16 = ("torch.cuda:is_bf16_supported", "likewise")
     AUTOGRAD_FUNCTION = (
-        "torch.autograd.function:_SingleLevelFunction.apply",
+        "torch.autograd.function:Function.apply",
         "tracers other than Dynamo drop a custom backward without a word",
     )
 

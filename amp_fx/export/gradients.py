@@ -80,9 +80,9 @@ def _is_argument(node: fx.Node) -> bool:
 
 def refuse_wrong_gradients(graph: fx.Graph, trace: Trace) -> None:
     """Add a check on each tensor from which a wrong gradient could start."""
-    if trace.keeps_grad and not trace.lost_gradients:
+    if trace.keeps_grad and not trace.gradients.lost:
         return
-    reason = f"it lacks {' and '.join(trace.lost_gradients)}" if trace.keeps_grad else "it is frozen"
+    reason = f"it lacks {' and '.join(trace.gradients.lost)}" if trace.keeps_grad else "it is frozen"
     message = (
         f"This graph cannot give gradients, since {reason}. Call it under torch.no_grad(), or train the module "
         "that amp_fx.transform returns."

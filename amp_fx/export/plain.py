@@ -15,7 +15,7 @@ _TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 def module_of(trace: Trace) -> fx.GraphModule:
     """It holds the model's own tensors, under their own names where those can stand in code."""
-    exported, model = trace.exported, trace.source.model
+    exported, model = trace.exported, modules.without_keywords(trace.source.model)
     unlifted = exported.module(check_guards=False)
     for each in unlifted.modules():
         if isinstance(each, fx.GraphModule):
@@ -28,7 +28,11 @@ def module_of(trace: Trace) -> fx.GraphModule:
         if node.op == "get_attr" and node.users:
             name = str(node.target)
             path = paths.setdefault(name, _safe_path(name, len(paths)))
-            modules.assign(root, path, own[name] if name in own else graphs.attribute(unlifted, name))
+            value = own[name] if name in own else graphs.attribute(unlifted, name)
+            if isinstance(value, Tensor):  # `to_folder` takes any parameter to be one that can require grad
+                is_floating = value.is_floating_point() or value.is_complex()
+                value = trace.gradients.attached(value) if is_floating else value.detach()
+            modules.assign(root, path, value)
             copies[node] = graph.create_node("get_attr", path)
             copies[node].meta = dict(node.meta)
         elif node.op == "output":

@@ -32,7 +32,7 @@ class Trace:
     exported: torch.export.ExportedProgram
     source: Program
     keeps_grad: bool  # whether it was traced with grad on
-    lost_gradients: list[str]  # what a backward pass through it would miss
+    gradients: exports.Gradients
 
 
 def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
@@ -59,12 +59,12 @@ def trace(
                 raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
             example = Batch(tuple(inside.edited.arguments(program, example)))
             shell, shapes = fx.GraphModule(mixed, graphs.copy_of(inside.edited.view.graph)), shapes or {}
-        with exports.watching_gradients() as lost:
+        with exports.watching_gradients() as gradients:
             exported = _most_dynamic(shell, example, shapes, mixed)
     for recording in route.recordings[-1:]:
         _check_casts(recording, program.settings)
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
-    return Trace(exported, program, keeps_grad, list(dict.fromkeys(lost)))
+    return Trace(exported, program, keeps_grad, gradients)
 
 
 class _Shell(nn.Module):
@@ -73,7 +73,8 @@ class _Shell(nn.Module):
     def __init__(self, mixed: fx.GraphModule) -> None:
         super().__init__()
         program = inside_of(mixed).program
-        vars(self).update({name: getattr(program.model, name) for name in modules.SHARED_STATE})
+        model = modules.without_keywords(program.model)
+        vars(self).update({name: getattr(model, name) for name in modules.SHARED_STATE})
 
         def forward(*args: object, **kwargs: object) -> object:
             return _plain(mixed(*args, **kwargs), "the result")

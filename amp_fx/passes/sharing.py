@@ -116,7 +116,8 @@ class Caster:
         return node
 
     def _weight(self, source: fx.Node, cast: Cast, grad: bool) -> fx.Node:
-        key = (id(graphs.value_of(source)), cast.dtype)  # `w.float()` is another node, but the same weight
+        # `w.float()` is another node, but the same weight.
+        key = (source.target if source.op == "get_attr" else id(graphs.value_of(source)), cast.dtype)
         earlier, conversion = self._weights.get(key), Conversion(cast.dtype, is_cached=True)
         if not self._form.runs_as_python:
             is_leaf = graphs.value_of(source).is_leaf
@@ -152,7 +153,7 @@ def _input_behind(node: fx.Node) -> fx.Node | None:
     while marks.operator_name(node) in (*marks.CONVERTERS, "aten.contiguous", "aten.dropout") and node.all_input_nodes:
         if graphs.storages_of(node) != graphs.storages_of(node := node.all_input_nodes[0]):
             return None
-    return node if node.op == "placeholder" else None
+    return node if node.op in ("placeholder", "get_attr") else None
 
 
 def _is_large(source: fx.Node) -> bool:
