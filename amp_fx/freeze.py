@@ -5,6 +5,7 @@ import contextlib
 from torch import fx
 
 from amp_fx.module.mixed import inside_of, twin, with_program
+from amp_fx.module.models import with_own_modules
 from amp_fx.module.transformation import Transformation
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.support import copies
@@ -33,7 +34,7 @@ def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
         raise ArgumentError("mixed cannot be frozen, because its graph was edited. Freeze it first, and edit the copy.")
     if not program.weights.is_trainable:
         return twin(mixed, copies.copy_model(program.model))
-    weights = FrozenWeights.sharing(program.model)
+    weights = FrozenWeights.sharing(with_own_modules(program.model))
     frozen = with_program(mixed, program.variant(weights=weights))
     weights.separate(narrow=_learn_needs(inside_of(frozen)))
     inside_of(frozen).views.forget()

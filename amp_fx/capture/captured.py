@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.capture import origins
-from amp_fx.compat import dispatcher, dynamo, graphs, modules, tensors
-from amp_fx.passes import marks
+from amp_fx.compat import dispatcher, dynamo, graphs, mending, modules, switches, tensors
+from amp_fx.passes import marks, peephole
 from amp_fx.passes.lower import Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
@@ -28,6 +28,7 @@ class Frame:
 
     root: str  # the module in which it starts
     batch: Batch | None  # the arguments, if it is all of that module's call
+    tracing: mending.Tracing
 
 
 class Captured:
@@ -46,6 +47,7 @@ class Captured:
         self.root, self.is_whole = frame.root, frame.batch is not None
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
         self.changed_objects = dynamo.objects_with_side_effects()
+        self._switches = switches.current()
         self.needs_grad = weights.needs_grad(examples)
         _name_modules(module, weights.model, frame.root)
         origins.restore(module.graph.nodes, weights.model)
@@ -74,6 +76,8 @@ class Captured:
         except BaseException as error:
             if torch.is_inference_mode_enabled() != lowered.site.inference:
                 traceback.clear_frames(error.__traceback__)  # the graph's inference_mode ends with its variable
+            torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
+            switches.restore_attention(self._switches)
             raise
         if lowered.final_state is not lowered.site.state:
             lowered.final_state.install(over=lowered.site.state)
@@ -102,6 +106,7 @@ class Captured:
             if (folding := self.lowered.folding) is not None:
                 constants = map(dynamo.as_static_input, weights.constants(folding.recipe, examples))
                 examples = [*(examples[place] for place in folding.kept), *constants]
+            peephole.drop_decided(self.lowered.body)
             return backend(graphs.with_graph(self.lowered.owner, self.lowered.body), examples)
 
 

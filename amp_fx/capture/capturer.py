@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -13,19 +14,21 @@ from torch import fx, nn
 from amp_fx.capture import idle_overrides, progress
 from amp_fx.capture.breaks import Breaks
 from amp_fx.capture.captured import Captured, Frame
-from amp_fx.compat import dispatcher, dynamo, graphs, guards, mending
+from amp_fx.compat import dispatcher, dynamo, graphs, guards, mending, tensors
 from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.passes.sharing import Form
+from amp_fx.passes.signature import Constant
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.weights import Weights
 from amp_fx.support import source
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import TracingMismatch
+from amp_fx.support.errors import AmpFxError, TracingMismatch
 from amp_fx.support.threads import PerThread
 
 Target = Callable[..., object]
 
+_KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
 
 
@@ -37,6 +40,7 @@ class _Attempt:
     path: str
     batch: Batch
     previewing: bool = False
+    is_whole: bool = False
     hides_grad: bool = False  # the caller has grad on, but nothing is known to need it
     ran: Captured | None = None
     outputs: Sequence[object] | None = None  # kept only until the signature of `ran` is complete
@@ -45,6 +49,10 @@ class _Attempt:
 
 class _Stop(BaseException):
     """Ends an attempt before anything real has run."""
+
+
+class _Failed(BaseException):
+    """A whole graph has raised, and changed nothing."""
 
 
 _attempt: PerThread[_Attempt] = PerThread()
@@ -86,11 +94,16 @@ class Capturer:
             try:
                 result = self._run_whole(_Attempt(self, path, batch), target)
             except TraceFailure as failure:
-                cause, refusal = failure.cause, failure.with_traceback(None)
+                refusal = failure.with_traceback(None)
+            except _Failed:
+                refusal = None
             else:
                 self.breaks.note_whole(path)
                 return result
-            if cause in (Cause.RAISES, Cause.LIMIT):  # only a plain run gives the user the model's own exception
+            # Only a plain run gives the model's own exception, to its own `except` and `finally`.
+            if refusal is None:
+                return _call_untraced(target, batch)
+            if refusal.cause in (Cause.RAISES, Cause.LIMIT):
                 result = _call_untraced(target, batch)
                 self.breaks.note_not_whole(refusal, path)
                 return result
@@ -141,7 +154,7 @@ class Capturer:
             function = dynamo.fresh_copy(_call)
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
-        outer, _attempt.value = _attempt.value, attempt
+        outer, _attempt.value, attempt.is_whole = _attempt.value, attempt, whole
         try:
             return entry(target, attempt.batch.args, attempt.batch.kwargs)
         finally:
@@ -158,13 +171,15 @@ class Capturer:
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
                 self._check_limit(frame.code, path)
-                with _frame.set(Frame(path, attempt.batch if is_entry else None)):
-                    outcome = frame.trace(whole=whole)
+                tracing = mending.Tracing(whole, must_be_whole, self._fullgraph or _has_no_data(attempt.batch))
+                with _frame.set(Frame(path, attempt.batch if is_entry else None, tracing)):
+                    outcome = frame.trace(tracing)
             except TraceFailure as failure:
                 if must_be_whole:
                     raise
                 self.breaks.note(failure, path)
-                if failure.cause in (Cause.RAISES, Cause.LIMIT, Cause.INTERNAL):  # another call may fare better
+                is_final = not whole or failure.cause is not Cause.RAISES  # in pieces, the real call is made
+                if is_final and failure.cause in (Cause.RAISES, Cause.LIMIT, Cause.INTERNAL):  # another may fare better
                     self._traces[frame.code] += 1
                     return frame.run_eagerly()
             else:
@@ -193,12 +208,21 @@ class Capturer:
         captured = Captured(module, examples, frame, self._rulebook, form, self._weights, self._next_backend)
         if self._fullgraph:
             captured.lowered.refuse_opaque("fullgraph=True")
+        elif frame.tracing.caught_at and (captured.lowered.writes_to_inputs or captured.lowered.is_random):
+            raise TraceFailure(Cause.BREAK, mending.IN_TRY, frame.tracing.caught_at)
+        self._weights.warn_of_outsiders(
+            each.origin.value for each in captured.lowered.signature.inputs if isinstance(each.origin, Constant)
+        )
         idle_overrides.warn_of_modules(captured.lowered.graph, examples, self._weights.model)
         if is_first_whole and captured.lowered.site.state.enabled:
             idle_overrides.warn_of_operators(self._rulebook)
         guards.drop_idle_hook_guards(captured.lowered.needs_grad)
         self.graphs.append(captured)
         return captured
+
+
+def _has_no_data(batch: Batch) -> bool:
+    return any(each.is_meta or tensors.is_fake(each) for each in batch.tensors())
 
 
 @dispatcher.untraced
@@ -222,17 +246,22 @@ def _backend(module: fx.GraphModule, examples: list[object]) -> Target:
         captured = _attempt.value.capturer._capture(module, examples, _frame.value)
     except TracingMismatch as error:
         raise TraceFailure(Cause.BREAK, str(error).splitlines()[0]) from error
-    return functools.partial(_run, captured)
+    return functools.partial(_run, weakref.ref(captured))  # Dynamo keeps this for good
 
 
-def _run(captured: Captured, *inputs: object) -> Sequence[object]:
-    attempt = _attempt.value
-    assert attempt is not None
+def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[object]:
+    attempt, captured = _attempt.value, reference()
+    assert attempt is not None and captured is not None
     weights, lowered = attempt.capturer._weights, captured.lowered
     if attempt.hides_grad and captured.needs_grad:
         raise _Stop
     if not attempt.previewing:
-        outputs = captured.run(inputs, weights)
+        try:
+            outputs = captured.run(inputs, weights)
+        except _KERNEL_ERRORS as error:
+            if attempt.is_whole and not isinstance(error, AmpFxError) and not lowered.writes_to_inputs:
+                raise _Failed from None
+            raise
         if lowered.signature.result is None and captured.is_whole:
             attempt.ran, attempt.outputs = captured, outputs
         return outputs

@@ -22,7 +22,7 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
-from amp_fx.compat import mending, tensors
+from amp_fx.compat import mending, state, tensors
 from amp_fx.compat.dispatcher import Function
 from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.compat.patches import DYNAMO_SETTINGS
@@ -32,7 +32,7 @@ Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 
 Outcome = ConvertFrameReturn
 
-_SETTINGS = {name: value for name, (value, _) in DYNAMO_SETTINGS.items()}
+_SETTINGS = {name: value for name, (value, _) in DYNAMO_SETTINGS.items() if hasattr(torch._dynamo.config, name)}
 # The errors by which Dynamo says that it cannot follow the code. Any other is a fault of its own.
 _REFUSALS = (
     exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.UnsafeScriptObjectError,
@@ -50,19 +50,23 @@ class Frame:
     locals: dict[str, object]
     _convert: Callable[[], Outcome]
 
-    def trace(self, *, whole: bool) -> Outcome:
-        """Compile the frame. With `whole`, a graph break is a `TraceFailure`, as any other failure is."""
+    def trace(self, tracing: mending.Tracing) -> Outcome:
+        """Compile the frame. If it must be whole, a graph break is a `TraceFailure`, as any other failure is."""
+        whole = tracing.is_whole
         settings = _SETTINGS | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
-        layer = _layer_code(self.locals.get("self"))
+        tracing.wanted = self.code if self.code is _layer_code(self.locals.get("self")) else None
         try:
             with (
                 _breaks_as_errors(whole),
                 _same_autocast_afterwards(),
                 torch._dynamo.config.patch(settings),
-                mending.like_eager(layer if layer is self.code else None),
+                tracing.patched(),
                 tensors.no_saved_tensor_hooks(),
             ):
-                return self._convert()
+                outcome = self._convert()
+            if any(tracing.context_values.values()):
+                raise exc.Unsupported("a context variable is set, and not reset in the same function")
+            return outcome
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
@@ -86,18 +90,12 @@ def _breaks_as_errors(enabled: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def _same_autocast_afterwards() -> Iterator[None]:
     """Some versions enter a marker that they then fail to trace."""
-    state, nesting = State.current(), _autocast_nesting()
+    before, nesting = State.current(), state.nesting()
     try:
         yield
     finally:
-        while _autocast_nesting() > nesting:
-            torch.autocast_decrement_nesting()
-        state.install(over=State.current())
-
-
-def _autocast_nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+        state.set_nesting(nesting)
+        before.install(over=State.current())
 
 
 def offer_layers(model: torch.nn.Module) -> None:

@@ -33,6 +33,11 @@ TRACER_KEYS = {
     "seq_nr", "tensor_dict", "tensor_meta", "unbacked_bindings", "val",
 }  # fmt: skip
 
+# Keys of `node.meta` that are set while Dynamo traces.
+OUTCOME = "amp_fx.outcome"  # of a condition that a guard has decided
+DECIDES = "amp_fx.decides"  # on all that such a condition is computed from
+IS_ASSERT = "amp_fx.is_assert"  # on what Dynamo has made of an assert statement
+
 _watchers: dict[int, list[Callable[[type], None]]] = {}  # by thread
 
 
@@ -184,6 +189,11 @@ def watching_autograd_functions(seen: Callable[[type], None]) -> Iterator[None]:
             yield
     finally:
         watchers.pop()
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Say that `tensor` keeps its address, so that CUDA graphs need not copy it. This can be a node."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, switches
 from amp_fx.compat.patches import Patch
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -116,7 +116,9 @@ def own_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 class Delegate(nn.Module):
-    """A module whose tensors are another's, which therefore converts and loads them."""
+    """A module whose tensors are another's, which therefore converts and loads them, and runs the global hooks."""
+
+    _call_impl = switches.without_global_hooks(nn.Module._call_impl)  # type: ignore[assignment]
 
     def _owner(self) -> nn.Module:
         raise NotImplementedError

@@ -52,11 +52,47 @@ class Patch(enum.Enum):
         "it runs after the call has ended, and so without autocast",
     )
     ENTER_AUTOCAST = (f"{_VARIABLES}.ctx_manager:AutocastModeVariable.enter", "`with ... as region` would give None")
-    SCRIPT_FUNCTION = (
-        f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function",
-        "its source would be inlined, but TorchScript has autocast rules of its own",
+    STEP = (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.step",
+        "a branch on a mask can be a guard; a graph has no `except`; a coroutine would be run to its end",
     )
-    SCRIPT_MODULE = (f"{_VARIABLES}.builder:VariableBuilder.wrap_module", "this graph break bypasses a policy")
+    CALL = (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+        "the eager paths of libraries ask about CUDA graphs, and use operators that fake tensors lack",
+    )
+    HANDLERS = (
+        f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers",
+        "libraries take other paths when told that they are traced; some operators would be split, and round twice",
+    )
+    ADD_ = (f"{_VARIABLES}.tensor:TensorVariable.method_add_", "it would be split")
+    ADDCMUL_ = (f"{_VARIABLES}.tensor:TensorVariable.method_addcmul_", "likewise")
+    ADDCDIV_ = (f"{_VARIABLES}.tensor:TensorVariable.method_addcdiv_", "likewise")
+    VALUES = (f"{_VARIABLES}.builder:VariableBuilder._wrap", "NumPy's values would become tensors, and promote as such")
+    NUMPY_CALL = (f"{_VARIABLES}.misc:NumpyVariable.call_function", "likewise")
+    TO_NUMPY = (f"{_VARIABLES}.tensor:NumpyNdarrayVariable.create", "likewise")
+    RANDOM = (f"{_VARIABLES}.misc:RandomVariable.call_method", "a shuffle would be the same in each call")
+    GENERATOR = (f"{_VARIABLES}.functions:LocalGeneratorObjectVariable.reconstruct", "it would be run to its end")
+    RETURNED_GENERATOR = (
+        "torch._dynamo.symbolic_convert:InstructionTranslator.replace_tos_if_return_is_generator",
+        "likewise",
+    )
+    STREAM = (f"{_VARIABLES}.streams:StreamContextVariable.enter", "the block would be only an annotation")
+    CONTEXT_VARIABLE = (
+        f"{_VARIABLES}:misc.ContextVarVariable.call_method|UserDefinedObjectVariable.call_method",
+        "the eager paths of libraries set them, which would be a graph break",
+    )
+    LOGGER = (
+        f"{_VARIABLES}.misc:LoggingLoggerVariable.call_method",
+        "and they log, which can wait for the graph's end",
+    )
+    WRAPPED_FUNCTION = (
+        f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function",
+        "the source would be inlined, past the autocast rules of TorchScript or the backend of a torch.compile",
+    )
+    MODULES = (
+        f"{_VARIABLES}.builder:VariableBuilder.wrap_module",
+        "likewise, and an edit of a GraphModule is not seen",
+    )
     OBJECT_RULES = (
         "torch._dynamo.trace_rules:get_torch_obj_rule_map",
         "some versions would clear autocast's cache between two graphs, where our casts do not hear of it",
@@ -84,11 +120,12 @@ class Patch(enum.Enum):
     @functools.cached_property
     def place(self) -> tuple[object, str] | None:
         """The owner of the attribute and its name, if this torch has it."""
-        module, _, path = self.target.partition(":")
-        cls, _, names = path.rpartition(".")
-        with contextlib.suppress(ImportError, AttributeError):
-            owner = pkgutil.resolve_name(f"{module}:{cls}")
-            return next(((owner, name) for name in names.split("|") if hasattr(owner, name)), None)
+        module, _, paths = self.target.partition(":")
+        for path in filter(None, paths.split("|")):
+            with contextlib.suppress(ImportError, AttributeError):
+                parent, _, name = path.rpartition(".")
+                getattr(owner := pkgutil.resolve_name(f"{module}:{parent}"), name)
+                return owner, name
         return None
 
     def applied(self, substitute: Callable[[Any], object]) -> contextlib.AbstractContextManager[None]:
@@ -109,6 +146,7 @@ DYNAMO_SETTINGS: dict[str, tuple[object, str]] = {
     "allow_unspec_int_on_nn_module": (True, "a step counter would need a graph for each value"),
     "capture_scalar_outputs": (True, "for a whole graph; where a break is allowed, that is the cheaper way"),
     "capture_dynamic_output_shape_ops": (True, "likewise"),
+    "enable_dynamo_decompositions": (False, "a split operator rounds twice, and can overflow on the way"),
     "optimize_ddp": (False, "it would hand us the graph in pieces"),
     "skip_fwd_side_effects_in_bwd_under_checkpoint": (True, "or a checkpoint with a side effect is a break"),
     "suppress_errors": (False, "an internal error must reach us"),
@@ -118,6 +156,7 @@ DYNAMO_SETTINGS: dict[str, tuple[object, str]] = {
     "skip_tensor_guards_with_matching_dict_tags": (False, "or `.double()`"),
     "use_recursive_dict_tags_for_guards": (False, "likewise"),
 }
+_NEWER_SETTINGS = {"enable_dynamo_decompositions"}  # for a torch that lacks these, patches do the same
 
 
 @functools.cache
@@ -128,6 +167,5 @@ def missing() -> list[str]:
     except (ImportError, AttributeError) as error:
         return [str(error)]
     patches = [each.target for each in Patch if each.is_needed and each.place is None]
-    return patches + [
-        f"torch._dynamo.config.{name}" for name in DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)
-    ]
+    settings = (name for name in DYNAMO_SETTINGS if name not in _NEWER_SETTINGS)
+    return patches + [f"torch._dynamo.config.{name}" for name in settings if not hasattr(torch._dynamo.config, name)]

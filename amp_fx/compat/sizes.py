@@ -15,6 +15,11 @@ def fixed_number(size: Size) -> int | None:
     return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
+def is_known(value: object) -> bool:
+    """Whether `value` is a symbolic integer or truth value that follows from sizes, and not from data."""
+    return isinstance(value, torch.SymInt | torch.SymBool) and value.node.hint is not None
+
+
 def limits(size: Size) -> tuple[int | None, int | None]:
     """The least and the greatest value that a traced graph holds for, where the model has set one."""
     if (fixed := fixed_number(size)) is not None:

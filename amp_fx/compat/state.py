@@ -69,3 +69,15 @@ class State:
 
     def __str__(self) -> str:
         return ", ".join(f"{each} {self.dtype(each)}" for each in sorted(self.enabled)).replace("torch.", "") or "off"
+
+
+def nesting() -> int:
+    """How many autocast blocks are open on this thread."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def set_nesting(depth: int) -> None:
+    """Count this many blocks as open."""
+    while (now := nesting()) != depth:
+        (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()

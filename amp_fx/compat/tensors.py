@@ -1,6 +1,6 @@
 """Facts about tensors, real or fake, that have no public API."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,11 +9,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
+    SUPPORTED_NODES,
     KeyPath,
+    MappingKey,
+    SequenceKey,
     TreeSpec,
+    _get_node_type,
     keystr,
     tree_flatten,
-    tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
@@ -27,7 +30,6 @@ __all__ = [
     "is_fake",
     "keystr",
     "tree_flatten",
-    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -40,6 +42,34 @@ _C: Any = torch._C
 def tensors_in(tree: object) -> list[Tensor]:
     """The tensors in nested containers."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def tree_flatten_with_path(
+    tree: object, is_leaf: Callable[[object], bool] | None = None
+) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
+    """As PyTorch's own, which refuses the containers that were registered without keys, as diffusers' are."""
+
+    def walk(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, object]]:
+        node = None if is_leaf and is_leaf(value) else SUPPORTED_NODES.get(_get_node_type(value))
+        if node is None:
+            yield path, value
+            return
+        if node.flatten_with_keys_fn is not None:
+            keyed = node.flatten_with_keys_fn(value)[0]
+        else:
+            children = node.flatten_fn(value)[0]
+            is_mapping = isinstance(value, Mapping) and len(value) == len(children)
+            keys: Any = map(MappingKey, value) if is_mapping else map(SequenceKey, range(len(children)))  # type: ignore[call-overload]
+            keyed = list(zip(keys, children, strict=True))
+        for key, child in keyed:
+            yield from walk(child, (*path, key))
+
+    return list(walk(tree, ())), tree_flatten(tree, is_leaf)[1]
+
+
+def as_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of this class, made past a constructor that may want other arguments."""
+    return Tensor._make_subclass(cls, data, requires_grad)
 
 
 def version(tensor: Tensor) -> int:

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import inspect
-import types
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +14,6 @@ from amp_fx.runtime import context
 from amp_fx.support.batches import Batch
 from amp_fx.support.threads import PerThread
 
-Run = Callable[[Callable[..., object], Batch], object]  # makes one call in mixed precision
 CallModule = Callable[[nn.Module, str, Batch], object]  # calls the module at this path
 
 
@@ -68,39 +65,3 @@ def is_method(value: object, model: nn.Module) -> bool:
     if inspect.ismethod(value):
         return value.__self__ is model or value.__self__ is type(model)
     return inspect.isfunction(value) or isinstance(value, functools.partial)
-
-
-def resumed_by(run: Run, result: object) -> object:
-    """The body of a generator or a coroutine runs only when it is resumed, so `run` must do that too."""
-    if inspect.isgenerator(result):
-        return _steps(run, result)
-    if inspect.iscoroutine(result):
-        return _awaited(run, result)
-    return _streamed(run, result) if inspect.isasyncgen(result) else result
-
-
-@types.coroutine
-def _steps(run: Run, suspended: Any) -> Generator[object, object, object]:
-    resume, sent = suspended.send, None
-    while True:
-        try:
-            item = run(resume, Batch((sent,)))
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, sent = suspended.send, (yield item)
-        except BaseException as error:
-            resume, sent = suspended.throw, error
-
-
-async def _awaited(run: Run, coroutine: object) -> object:
-    return await _steps(run, coroutine)
-
-
-async def _streamed(run: Run, stream: AsyncGenerator[object, Any]) -> AsyncIterator[object]:
-    done = object()
-    try:
-        while (item := await _steps(run, anext(stream, done))) is not done:
-            yield item
-    finally:
-        await stream.aclose()

@@ -37,6 +37,8 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         cls = type(self)  # each GraphModule has a class of its own
         cls.__name__ = cls.__qualname__ = program.weights.label.title() + type(model).__name__
         cls.forward = _forward_like(program.forward)  # type: ignore[method-assign]
+        for name in modules.SHARED_STATE:  # the model may rebind them, as `del` on a Sequential does
+            setattr(cls, name, _shared(name))
         for name in _CONTAINER_METHODS:  # Python looks these up on the class, past `__getattr__`
             if hasattr(type(model), name):
                 setattr(cls, name, _delegated(name))
@@ -195,6 +197,12 @@ def restore(state: dict[str, Any]) -> MixedModule:
 restore.__module__ = "amp_fx.module"  # the name that pickles have for it
 
 
+def _shared(name: str) -> property:
+    return property(
+        lambda mixed: getattr(mixed._owner(), name), lambda mixed, value: setattr(mixed._owner(), name, value)
+    )
+
+
 def _delegated(name: str) -> Callable[..., Any]:
     return lambda mixed, *args: getattr(mixed._owner(), name)(*args)
 
@@ -220,8 +228,7 @@ def _call(mixed: MixedModule, args: tuple[object, ...], kwargs: dict[str, object
         raise NoGraphError(
             "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
         )
-    inside: Transformation = mixed._amp_fx
-    return inside.route(compiler).call(inside.program, Batch(args, kwargs))
+    return mixed._amp_fx.call(Batch(args, kwargs), compiler)
 
 
 def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., object]) -> Callable[..., object]:
@@ -234,6 +241,6 @@ def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., obj
     @functools.wraps(method)
     def call(*args: object, **kwargs: object) -> object:
         result = inside.call_method(overridden, Batch(args, kwargs))
-        return mixed if result is inside.program.model else methods.resumed_by(inside.call_method, result)
+        return mixed if result is inside.program.model else result
 
     return dispatcher.untraced(call)

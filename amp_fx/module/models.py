@@ -1,12 +1,13 @@
 """Whatever the user passes as a model, as an `nn.Module`."""
 
 import inspect
+import types
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from amp_fx.compat import exports, graphs
+from amp_fx.compat import exports, graphs, modules
 from amp_fx.passes import regions
 from amp_fx.support.errors import ArgumentError
 
@@ -20,6 +21,50 @@ class Function(nn.Module):
         super().__init__()
         self.forward = function  # type: ignore[method-assign]
         self.training = False
+
+
+class OwningFunction(Function):
+    """A function with the modules that it names, through its closure or its globals. A copy calls their copies."""
+
+    def __init__(self, function: types.FunctionType, named: dict[str, nn.Module]) -> None:
+        super().__init__(function)
+        self._function, self._names = function, list(named)
+        self.owned = nn.ModuleList(named.values())
+        self.owned.training = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "forward"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self.forward = _rebound(self._function, dict(zip(self._names, self.owned, strict=True)))  # type: ignore[method-assign]
+
+
+def with_own_modules(model: nn.Module) -> nn.Module:
+    """`model` in a form whose copies are independent, if it is a function that names modules in eval mode."""
+    if type(model) is not Function or not inspect.isfunction(function := model.forward):
+        return model
+    reached = inspect.getclosurevars(function)
+    named = {
+        name: value
+        for name, value in {**reached.globals, **reached.nonlocals}.items()
+        if isinstance(value, nn.Module)
+        and not any(each.training or isinstance(each, modules.Delegate) for each in value.modules())
+    }
+    return OwningFunction(function, named) if named else model
+
+
+def _rebound(function: types.FunctionType, values: dict[str, nn.Module]) -> Callable[..., object]:
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(types.CellType(values[name]) if name in values else cell for name, cell in cells)
+    scope = function.__globals__
+    if own := {name: value for name, value in values.items() if name not in code.co_freevars}:
+        # With a `__name__`, Dynamo would read the globals from that module.
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | own
+    made = types.FunctionType(code, scope, function.__name__, function.__defaults__, closure)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
 
 
 def as_module(model: Model) -> tuple[nn.Module, str | None]:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from amp_fx.capture import breaks
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import dispatcher, tensors
+from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
 from amp_fx.compat.state import State
+from amp_fx.module.models import Function
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomputation
 from amp_fx.runtime.context import Call, Handler
@@ -37,18 +38,32 @@ class Program:
         self.weights, self.model, self.settings = weights, weights.model, settings
         self.method, self.example = method, example
         self.uses_onednn = bool(torch.backends.mkldnn.enabled)
-        rules = module_regions.select(settings.rulebook.policy, self.model)
+        self._is_native = settings.rulebook.is_native
+        self._unsupported: list[Break] = []
+        self.epoch = 0  # counts the times that all was forgotten
+        self.refresh()
+        eager.watch(settings.rulebook)
+
+    def refresh(self) -> None:
+        """Start again from the model as it is now."""
+        rules = module_regions.select(self.settings.rulebook.policy, self.model)
         paths = dict(self.model.named_modules(remove_duplicate=False))
         self._module_rules = {path: rule for path, rule in rules.items() if path in paths}
-        self._flat_forward = flat_graphs.forward_with_regions(self.model, rules, settings.device)
-        self._is_native = settings.rulebook.is_native
+        self._code = self.model.code if graphs.has_own_graph(self.model) else None
+        self._flat_forward = flat_graphs.forward_with_regions(self.model, rules, self.settings.device)
         # A function may call any module. Eager mode takes the fused path on the CPU, but not under CUDA autocast.
         attends = any(isinstance(each, nn.MultiheadAttention) for each in self.model.modules())
-        self._avoids_fast_path = attends or next(self.model.parameters(), None) is None
+        self._avoids_fast_path = (
+            attends or isinstance(self.model, Function) or next(self.model.parameters(), None) is None
+        )
         self._capturers: dict[tuple[object, bool], Capturer] = {}
-        self._unsupported: list[Break] = []
         self._io_dtypes: dict[object, Dtypes] = {}
-        eager.watch(settings.rulebook)
+        self.epoch += 1
+
+    def follow_edits(self) -> None:
+        """For a model that is a GraphModule, which a pass may change at any time."""
+        if self._code is not None and self.model.code is not self._code:
+            self.refresh()
 
     def variant(
         self, *, weights: Weights | None = None, settings: Settings | None = None, example: Batch | None = None
@@ -62,8 +77,14 @@ class Program:
 
     @property
     def target(self) -> Callable[..., object]:
-        """What a call calls."""
-        return getattr(self.model, self.method) if self.method else (self._flat_forward or self.model)
+        """What a call calls. Look it up while `running`, when overrides have put their wrappers in place."""
+        if self.method or isinstance(self.model, Function):  # a function is no module, so no global hook runs for it
+            return self.forward
+        return self._flat_forward or self.model
+
+    def call_target(self, /, *args: object, **kwargs: object) -> object:
+        """Call `target`."""
+        return self.target(*args, **kwargs)
 
     @property
     def forward(self) -> Callable[..., object]:
@@ -92,6 +113,8 @@ class Program:
                 stack.enter_context(Patch.FAST_PATH.applied(lambda _: False))
             if not self._is_native and torch.is_grad_enabled():
                 stack.enter_context(recomputation.under_same_policy())
+                # Or `autograd.grad` inside forward would run on a device's thread, which knows of no call.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._module_rules or module_regions.in_force.value:
                 found = [(_submodule(self.model, path), rule) for path, rule in self._module_rules.items()]
                 stack.enter_context(module_regions.applied({id(pair[0]): pair for pair in found}))
@@ -116,6 +139,7 @@ class Program:
     @dispatcher.untraced
     def preview(self, batch: Batch) -> "Captured | TraceFailure | None":
         """The graph for this call, or why there is no single one. Nothing is run."""
+        self.follow_edits()
         with copies.same_randomness(), self.running(previewing=True):
             capturer = self.capturer()
             return capturer.preview(self.target, batch) if capturer else None

@@ -35,7 +35,7 @@ class Eager:
     showing: Showing = Showing.ORIGINAL
 
     def call(self, program: Program, batch: Batch) -> object:
-        return program.with_io_types(self.call_method(program, program.target, batch), batch)
+        return program.with_io_types(self.call_method(program, program.call_target, batch), batch)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         with program.running(self.showing):
@@ -82,7 +82,7 @@ class Exported:
     recordings: list[exporting.Recording] = field(default_factory=list)
 
     def call(self, program: Program, batch: Batch) -> object:
-        result = self.call_method(program, program.target, batch)
+        result = self.call_method(program, program.call_target, batch)
         return program.with_io_types(result, batch, (lambda _: self.io_dtypes) if self.io_dtypes else None)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:

@@ -9,6 +9,7 @@ from amp_fx.module.program import Program
 from amp_fx.module.routes import Eager, Exported, Guarded, Route
 from amp_fx.module.views import GraphViews
 from amp_fx.passes.standalone import View
+from amp_fx.runtime import suspension
 from amp_fx.runtime.weights import Showing
 from amp_fx.support import results
 from amp_fx.support.batches import Batch
@@ -23,6 +24,7 @@ class Transformation:
 
     def route(self, compiler: object = None) -> Route:
         """The route of a call that is made now, inside the `torch.compile` of this `compiler`."""
+        self.program.follow_edits()
         if self.edited is not None:
             return self.edited
         if exports.is_tracing():
@@ -32,10 +34,20 @@ class Transformation:
         return Guarded(compiler) if compiler and isinstance(self._route, Guarded) else self._route
 
     @dispatcher.untraced
+    def call(self, batch: Batch, compiler: object = None) -> object:
+        """Run the program's own target."""
+        return self._finished(self.route(compiler).call(self.program, batch))
+
+    @dispatcher.untraced
     def call_method(self, method: Callable[..., object], batch: Batch) -> object:
         """Run one of the model's other methods."""
-        result = self.route().call_method(self.program, method, batch)
+        result = self._finished(self.route().call_method(self.program, method, batch))
         return results.with_dtypes(result, None) if self.program.settings.keep_io_types else result
+
+    def _finished(self, result: object) -> object:
+        if suspension.is_suspended(result):
+            return suspension.resumed_by(lambda step: self.call_method(step, Batch()), result)
+        return result
 
     def compile(self, compiler: object) -> None:
         """Hand each graph to this compiler from now on."""

@@ -30,6 +30,7 @@ class GraphViews:
         self._views: dict[Captured, View] = {}
         self._symbolic: tuple[View, Lowered] | None = None
         self._copy: Program | None = None
+        self._epoch = program.epoch
         self.shown: list[View] = []  # any of which the user may have changed
 
     def forget(self) -> None:
@@ -87,6 +88,10 @@ class GraphViews:
     def _source(self) -> Program:
         """The program whose graphs are shown. Graph breaks take a real run, which is made on a copy."""
         program, example = self._program, self._program.example
+        program.follow_edits()
+        if self._epoch != program.epoch:
+            self._epoch, self._copy = program.epoch, None
+            self.forget()
         if program.graphs or example is None:
             return program
         if self._copy is None and isinstance(program.preview(example), TraceFailure):

@@ -80,6 +80,13 @@ def check_inputs(graph: fx.Graph, examples: Mapping[fx.Node, object], *, for_rea
     _drop_unused(graph)
 
 
+def check_outcome(condition: fx.Node) -> None:
+    """Check that a branch goes the way that the graph was captured for."""
+    checker, outcome = Checker(condition.graph), condition.meta[graphs.OUTCOME]
+    holds = checker.call(operator.ne if outcome else operator.eq, checker.proxy(condition), 0)
+    checker.require(holds, f"this graph holds only for inputs that make {condition.name} {outcome}")
+
+
 def drop_container_checks(graph: fx.Graph) -> None:
     """Keep only the checks on tensors and plain values."""
     for node in graph.find_nodes(op="call_function", target=graphs.ASSERT):

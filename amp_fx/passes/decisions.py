@@ -94,6 +94,7 @@ class Decision:
     pure: bool = False
     flops: dict[torch.dtype, int] = field(default_factory=dict)
     is_override: bool = False  # whether the rule is the user's
+    is_random: bool = False
     reads_requires_grad: bool = False  # whether that flag of an operand chooses the kernel
 
     @property

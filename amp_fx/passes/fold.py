@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
-from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import marks, narrow, probe
+from amp_fx.passes import aliases, marks, narrow
 from amp_fx.runtime.weights import Recipe, laid_out_like_a_cast
 
 
@@ -49,13 +48,7 @@ def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
 
 def _sources(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, frozenset[fx.Node]]:
     """Each node that meets conditions 1 and 2, with the weights that it comes from."""
-    written = [
-        probe.operands(node)[position]
-        for node in graph.nodes
-        if (decision := marks.decision_of(node))
-        for position in decision.writes
-    ]
-    changing, returned = _aliases(graph, written), _aliases(graph, graph.output_node().all_input_nodes)
+    changing, returned = aliases.written(graph), aliases.of(graph, graph.output_node().all_input_nodes)
     found = {node: frozenset({node}) for node in weights if node not in changing}
     for node in graph.nodes:
         conversion, decision = marks.conversion_of(node), marks.decision_of(node)
@@ -63,31 +56,6 @@ def _sources(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, fro
         if repeatable and node not in changing and node not in returned and found.keys() >= {*node.all_input_nodes}:
             found[node] = frozenset().union(*map(found.__getitem__, node.all_input_nodes))
     return found
-
-
-def _aliases(graph: fx.Graph, nodes: Collection[fx.Node]) -> set[fx.Node]:
-    """The nodes that may share memory with any of these, by their values or by the schemas of views."""
-    sharing: dict[int, list[fx.Node]] = {}
-    for node in graph.nodes:
-        for storage in graphs.storages_of(node):
-            sharing.setdefault(storage, []).append(node)
-    found: set[fx.Node] = set()
-    pending = list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += [each for storage in graphs.storages_of(node) for each in sharing.pop(storage, ())]
-            pending += [each for each in node.all_input_nodes if _may_alias(node, each)]
-            pending += [each for each in node.users if _may_alias(each, node)]
-    return found
-
-
-def _may_alias(user: fx.Node, node: fx.Node) -> bool:
-    conversion = marks.conversion_of(user)
-    if conversion is not None:
-        return conversion.is_reused and user.args[1] is node
-    is_view = isinstance(user.target, Op) and user.target.is_view and user.all_input_nodes[0] is node
-    return is_view or narrow.is_view_of(user, node)
 
 
 def _without_growth(graph: fx.Graph, sources: dict[fx.Node, frozenset[fx.Node]]) -> tuple[set[fx.Node], list[fx.Node]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx, nn
 
 from amp_fx.compat.state import State
-from amp_fx.passes import fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, rewrite
+from amp_fx.passes import aliases, fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, rewrite
 from amp_fx.passes.decisions import Decision, Recurse, RunOpaque
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
@@ -58,6 +58,16 @@ class Lowered:
     def changes_anything(self) -> bool:
         """False if the graph computes what it did when it was traced."""
         return any(each.action and not isinstance(each.action, Recurse) for _, each in _decisions(self.graph))
+
+    @functools.cached_property
+    def writes_to_inputs(self) -> bool:
+        """Whether a run that fails may have changed something."""
+        return any(node.op == "placeholder" for node in aliases.written(self.graph))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a run draws random numbers."""
+        return any(each.is_random for _, each in _decisions(self.graph))
 
     def opaque_nodes(self) -> list[tuple[fx.Node, Decision]]:
         """The nodes that run under autocast, in subgraphs too."""

@@ -1,7 +1,8 @@
 """Peephole: the function that a graph runs as. It has the graph's results, with less Python on the way.
 
 1. Calls that only return their input, such as dropout in eval mode, are left out. So are sizes that nothing uses.
-2. Python wrappers give way to the bindings that they call.
+2. So are the conditions of branches that a guard has decided.
+3. Python wrappers give way to the bindings that they call.
 
 The graph that users see keeps the author's calls.
 """
@@ -23,6 +24,7 @@ _SIZES = ("size", "numel", torch.sym_sum)
 def function_of(graph: fx.Graph) -> Callable[..., object]:
     """`forward(self, ...)` for `graph`, which is not changed."""
     lean = graphs.copy_of(graph)
+    drop_decided(lean)
     for node in list(lean.nodes):
         if _returns_its_input(node):
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
@@ -32,6 +34,13 @@ def function_of(graph: fx.Graph) -> Callable[..., object]:
         elif node.op.startswith("call_"):
             _bind_directly(node)
     return graphs.generate(lean)[1]
+
+
+def drop_decided(graph: fx.Graph) -> None:
+    """Case 2, in place."""
+    for node in reversed(graph.nodes):
+        if graphs.DECIDES in node.meta and not node.users and node.op != "placeholder":
+            graph.erase_node(node)
 
 
 def _returns_its_input(node: fx.Node) -> bool:
@@ -49,6 +58,8 @@ def _bind_directly(node: fx.Node) -> None:
     if node.target == "to" and len(node.args) == 2 and not node.kwargs and isinstance(node.args[1], torch.dtype):
         if node.args[1] in _CONVERSIONS:  # `to` has several signatures to try
             node.target, node.args = _CONVERSIONS[node.args[1]], node.args[:1]
+    elif graphs.IS_ASSERT in node.meta:  # on a GPU, the asynchronous one would end the process
+        node.target = graphs.ASSERT
     elif node.target is F.layer_norm:
         node.target, node.args, node.kwargs = (torch.layer_norm, _layer_norm_arguments(*node.args, **node.kwargs), {})
     elif node.target is F.dropout and not (arguments := _dropout_arguments(*node.args, **node.kwargs))[3]:

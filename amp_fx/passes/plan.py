@@ -67,6 +67,8 @@ class _Planner:
             return self._higher_order(node, name, owner, unknown)
         if not given and not made:
             return Decision(site)
+        if node.target is graphs.mark_static:
+            return Decision(site)
         if _only_unpacks(node):
             return Decision(site, pure=True)
         if node.op == "call_module":
@@ -77,7 +79,8 @@ class _Planner:
             return Decision(site, writes=frozenset({0}))
         seen = self._prober.observe(node, site)
         found = Decision(site, None, operator_name(node), writes=seen.writes, pure=seen.pure, flops=seen.flops)
-        found = replace(found, reads_requires_grad=any(map(_kernel_reads_requires_grad, seen.hits)))
+        reads_flag = any(map(_kernel_reads_requires_grad, seen.hits))
+        found = replace(found, is_random=seen.is_random, reads_requires_grad=reads_flag)
         for reached in seen.hits:
             if reached.enabled and rules.refuses(reached.verdict.rule):
                 raise AmpFxError(rules.ban_message(dispatcher.packet_name(reached.op)))

@@ -55,6 +55,7 @@ class Observation:
     result: object = None
     writes: frozenset[int] = frozenset()
     pure: bool = False
+    is_random: bool = False
     returns_its_cast: bool = False
     flops: dict[torch.dtype, int] = field(default_factory=dict)
 
@@ -149,7 +150,7 @@ class Prober:
             if written.intersection(map(tensors.storage_id, tensors.tensors_in(value)))
         )
         seen.pure = log.pure and not seen.writes
-        seen.flops = log.flops
+        seen.flops, seen.is_random = log.flops, log.is_random
         copies = {tensors.storage_id(copy) for _, copy in log.copies}
         seen.returns_its_cast = any(tensors.storage_id(each) in copies for each in tensors.tensors_in(seen.result))
         return seen
@@ -184,7 +185,7 @@ class _OperatorLog(tensors.TorchDispatchMode):
         self.written: set[int] = set()
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.flops: dict[torch.dtype, int] = {}
-        self.pure = True
+        self.pure, self.is_random = True, False
 
     def __torch_dispatch__(
         self, op: Op, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, object] | None = None
@@ -200,6 +201,7 @@ class _OperatorLog(tensors.TorchDispatchMode):
             if each.alias_info and each.alias_info.is_write
         ]
         self.written.update(map(tensors.storage_id, tensors.tensors_in([mutated, invocation.updated_statistics()])))
+        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
         self.pure &= op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
         if op is graphs.TO_COPY:
             self.copies.append((args[0], result))

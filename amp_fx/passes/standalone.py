@@ -67,6 +67,8 @@ def build(
             name = cast_name(args[0], cast.dtype) if cast and cast.is_ours and cast.dtype else node.name
             copies[node] = builder.graph.create_node(node.op, node.target, args, kwargs, name)
             copies[node].meta = dict(node.meta)
+            if graphs.OUTCOME in node.meta:
+                checks.check_outcome(copies[node])
     checks.check_inputs(builder.graph, builder.examples, for_reading=True)
     return View(builder.graph, builder.holder, builder.can_run)
 

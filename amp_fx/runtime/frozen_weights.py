@@ -17,7 +17,7 @@ from amp_fx.compat import graphs, modules, tensors
 from amp_fx.compat.overlay import Overlay
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
-from amp_fx.support import copies, results
+from amp_fx.support import copies, results, source
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
 
@@ -182,17 +182,24 @@ class FrozenWeights(Weights, WeightCasts):
             made = recipe.evaluate(None, self, *stored)
             values = (list(map(_tracked, made, recipe.tracked)), made)
         copied = {
-            source
-            for value, sources in zip(made, recipe.sources, strict=True)
-            for source in sources
-            if not tensors.share_memory(value, stored[source]) and not stored[source].is_inference()
+            place
+            for value, places in zip(made, recipe.sources, strict=True)
+            for place in places
+            if not tensors.share_memory(value, stored[place]) and not stored[place].is_inference()
         }
         if not all(map(self.holds, stored)):  # forward may rebind these at every call
             self._constants.pop(self._latest.get(recipe), None)
             self._latest[recipe] = key
-        watched = [stored[source] for source in copied]
+        watched = [stored[place] for place in copied]
         self._constants[key] = _Constants(given, watched, tensors.versions(watched), values)
         return values[torch.is_inference_mode_enabled()]
+
+    def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
+        if any(isinstance(each, nn.Parameter) and not self.holds(each) for each in read):
+            source.warn(
+                "freeze could not copy parameters that the model reaches from outside, through a global or a closure. "
+                "The frozen module follows their changes. Make them attributes of the model."
+            )
 
     # Narrowing
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from amp_fx.compat.overlay import ABSENT
 from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
 from amp_fx.policy.rulebook import Scope
-from amp_fx.runtime import context
+from amp_fx.runtime import context, suspension
 from amp_fx.runtime.widening import widened
 from amp_fx.support.threads import PerThread
 
@@ -119,18 +120,38 @@ def inside(rule: ModuleRule, device: str, function: Callable[..., object]) -> Ca
 
 
 def _wrap(module: nn.Module, name: str, found: Callable[..., object]) -> Callable[..., object]:
-    inner, is_forward = getattr(module, name) if found is ABSENT else found, name == "forward"
+    """No closure holds the module, so that in a copy which is made during the call, the wrapper is the copy's."""
+    if found is ABSENT and inspect.isfunction(function := inspect.getattr_static(type(module), name, None)):
+        return types.MethodType(_method(function, name), module)
+    inner = getattr(module, name) if found is ABSENT else found
+    wrapper = functools.partial(_call_overridden, module, name, suspension.suspends(inner), inner)
+    return functools.update_wrapper(wrapper, inner, assigned=("__name__",), updated=())
 
-    @functools.wraps(inner, assigned=("__name__",), updated=())
-    def forward(*args: object, **kwargs: object) -> object:
-        region = _region_of(id(module), is_forward)
-        if region is None:
-            return inner(*args, **kwargs)
-        if region[1] == Rule.FP32.value:
-            args, kwargs = widened(args, region[0]), widened(kwargs, region[0])
-        return _in_region(region, inner, args, kwargs)
 
-    return dispatcher.untraced(forward, callees=False)
+@functools.lru_cache(maxsize=1024)
+def _method(function: Callable[..., object], name: str) -> Callable[..., object]:
+    suspends = suspension.suspends(function)
+
+    @functools.wraps(function, assigned=(), updated=())
+    def method(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        return _call_overridden(module, name, suspends, functools.partial(function, module), *args, **kwargs)
+
+    method.__name__ = name  # by which a bound method is pickled
+    return dispatcher.untraced(method, callees=False)
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _call_overridden(
+    module: nn.Module, name: str, suspends: bool, inner: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    region = _region_of(id(module), name == "forward")
+    if region is None:
+        return inner(*args, **kwargs)
+    if region[1] == Rule.FP32.value:
+        args, kwargs = widened(args, region[0]), widened(kwargs, region[0])
+    if suspends:
+        return suspension.resumed_by(lambda step: _in_region(region, step, (), {}), inner(*args, **kwargs))
+    return _in_region(region, inner, args, kwargs)
 
 
 @graphs.constant_when_traced

@@ -122,6 +122,9 @@ class Weights:
         """The constants of a folded graph, for these inputs."""
         raise NotImplementedError
 
+    def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
+        """A graph reads these tensors, which the model does not hold."""
+
     def narrow_if_idle(self) -> None:
         """Drop the precision that no graph has needed."""
 

@@ -32,10 +32,17 @@ def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
         memo: dict[int, object] = {
             id(each): like(each, value, each.requires_grad) for each, value in zip(originals, values, strict=True)
         }
+        whole = (
+            model,
+            [vars(each) for each in originals if _has_plain_attributes(each)],
+        )  # such as the scales of a quantised parameter
         try:
-            return copy.deepcopy(model, memo.copy())
+            copied, attributes = copy.deepcopy(whole, memo.copy())
         except Exception:
-            return copy.deepcopy(model, memo | _shared(_uncopyable(model, memo)))
+            copied, attributes = copy.deepcopy(whole, memo | _shared(_uncopyable(whole, memo)))
+    for each, own in zip(filter(_has_plain_attributes, originals), attributes, strict=True):
+        vars(memo[id(each)]).update(own)
+    return copied
 
 
 def _uncopyable(value: object, memo: dict[int, object]) -> list[object]:
@@ -82,11 +89,22 @@ def cloned(originals: list[Tensor]) -> list[Tensor]:
 
 
 def like(model: Tensor, data: Tensor, requires_grad: bool) -> Tensor:
-    """`data` as a new leaf, and as a parameter if `model` is one."""
+    """`data` as a new leaf, with the attributes of `model`, and with its class if that is one of parameters."""
     with torch.inference_mode(data.is_inference()):
-        if isinstance(model, nn.Parameter):
+        if issubclass(type(model), nn.Parameter) and type(data) in (Tensor, type(model)):
+            made = tensors.as_subclass(type(model), data, requires_grad)
+        elif isinstance(model, nn.Parameter):  # such as a DTensor
             return nn.Parameter(data, requires_grad)
-        return data.detach().requires_grad_(requires_grad)
+        else:
+            made = data.detach().requires_grad_(requires_grad)
+    if _has_plain_attributes(model) and _has_plain_attributes(made):
+        vars(made).update(vars(original(model)))
+    return made
+
+
+def _has_plain_attributes(tensor: Tensor) -> bool:
+    """Those of another subclass, such as a fake tensor, are part of its data."""
+    return type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter)
 
 
 def stand_in(stored: Tensor, shown: Tensor) -> Tensor:
@@ -113,7 +131,13 @@ def shape_only(tensor: Tensor) -> object:
 
 def blank(tensor: Tensor) -> Tensor:
     """Zeros that take no room. Files keep the shapes and dtypes of examples, and not the user's data."""
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    return _zero(tensor.dtype, tensor.device).expand(tensor.shape)
+
+
+@functools.cache  # a process that is being spawned takes its memory only after the pickling has ended
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=dtype, device=device)
 
 
 @contextlib.contextmanager
@@ -122,7 +146,7 @@ def same_randomness() -> Iterator[None]:
     python = random.getstate()
     name, module = _accelerator()
     try:
-        with torch.random.fork_rng([torch.accelerator.current_device_index()] if module else [], device_type=name):
+        with torch.random.fork_rng(range(module.device_count()) if module else [], device_type=name):
             yield
     finally:
         random.setstate(python)
@@ -135,7 +159,7 @@ def seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if (module := _accelerator()[1]) is not None:
-            module.manual_seed(seed)
+            getattr(module, "manual_seed_all", module.manual_seed)(seed)
         yield
 
 

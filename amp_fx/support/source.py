@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 import re
 import traceback
 import warnings
@@ -10,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-import torch
 from torch import fx
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>", "<amp_fx")
+from amp_fx.compat.libraries import OURS, PREFIXES
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -41,7 +39,7 @@ def of_node(node: fx.Node) -> SourceLine:
 
 def is_ours(node: fx.Node) -> bool:
     """Whether amp_fx itself made the call, while the model was traced."""
-    return any(each.file.startswith(_OURS) for each in frames(node)[-1:])
+    return any(each.file.startswith(OURS) for each in frames(node)[-1:])
 
 
 def of_stack(stack: Iterable[traceback.FrameSummary]) -> SourceLine:
@@ -62,7 +60,7 @@ def stack_inside(function: Callable[..., object]) -> str:
 
 
 def _is_the_models(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_LIBRARIES) or (code.co_name == "forward" and _OURS not in code.co_filename)
+    return not code.co_filename.startswith(PREFIXES) or (code.co_name == "forward" and OURS not in code.co_filename)
 
 
 def _walk_stack() -> Iterator[tuple[FrameType, int]]:
@@ -72,7 +70,7 @@ def _walk_stack() -> Iterator[tuple[FrameType, int]]:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, and blame the user's innermost frame."""
     files = [frame.f_code.co_filename for frame, _ in _walk_stack()]
-    depth = next((i for i, file in enumerate(files) if not file.startswith(_LIBRARIES)), 0)
+    depth = next((i for i, file in enumerate(files) if not file.startswith(PREFIXES)), 0)
     warnings.warn(message, category, stacklevel=depth + 1)
 
 
@@ -83,6 +81,6 @@ def frames(node: fx.Node) -> list[SourceLine]:
 
 def _innermost(places: Iterable[SourceLine]) -> SourceLine:
     """A model made of torch.nn layers alone has no frame of the user's, so PyTorch's is next best."""
-    known = [place for place in places if not place.file.startswith((_OURS, "<amp_fx"))]
-    users = [place for place in known if not place.file.startswith(_LIBRARIES)]
+    known = [place for place in places if not place.file.startswith((OURS, "<amp_fx"))]
+    users = [place for place in known if not place.file.startswith(PREFIXES)]
     return (users or known or [SourceLine()])[-1]

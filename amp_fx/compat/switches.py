@@ -1,0 +1,48 @@
+"""The switches of the whole process that can change what a call does, and that Dynamo does not watch."""
+
+import types
+from collections.abc import Callable
+
+import torch
+from torch.nn.modules import module
+
+_C = torch._C
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+_FLAGS: list[Callable[[], object]] = [
+    *(getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION),
+    _C._get_sdp_priority_order,
+    _C._get_mkldnn_enabled,
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_deterministic,
+    _C._get_cudnn_benchmark,
+    _C._get_nnpack_enabled,
+]
+_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+_HOOKS = [getattr(module, name) for name in _GLOBAL_HOOKS]
+_EINSUM = vars(torch.backends.opt_einsum)
+
+Switches = list[object]
+
+
+def current() -> Switches:
+    """Equal for as long as none of them changes."""
+    found = [flag() for flag in _FLAGS]
+    found += _EINSUM.get("enabled"), _EINSUM.get("strategy")
+    return [*found, *map(list, _HOOKS)] if any(_HOOKS) else found
+
+
+def restore_attention(switches: Switches) -> None:
+    """Undo an `sdpa_kernel` block that a graph has left by an error."""
+    for name, enabled in zip(_ATTENTION, switches, strict=False):
+        getattr(_C, f"_set_sdp_use_{name}")(enabled)
+    _C._set_sdp_priority_order(switches[len(_ATTENTION)])  # type: ignore[arg-type]
+
+
+def without_global_hooks(call: Callable[..., object]) -> Callable[..., object]:
+    """`Module._call_impl`, under globals in which it finds no hook."""
+    return types.FunctionType(call.__code__, vars(module) | {name: {} for name in _GLOBAL_HOOKS})
+
+
+def is_recording() -> bool:
+    """Whether this thread's kernels go into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
