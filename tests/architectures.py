@@ -4,12 +4,14 @@ import copy
 import sys
 import warnings
 
+import diffusers
 import timm
 import torch
 import torchvision
 import transformers as hf
-from oracle import assert_same, conversions, eager, observed
+from oracle import assert_same, assert_same_kernels, conversions, eager, observed
 from tabulate import tabulate
+from torch.utils._pytree import tree_map_only
 from toy_models import text
 
 import amp_fx
@@ -51,6 +53,10 @@ def from_timm(name, size=32, **options):
 
 def from_torchvision(build, size=32):
     return "image", lambda: (build(), (torch.randn(2, 3, size, size),), {})
+
+
+def from_diffusers(kind, inputs, **options):
+    return "diffusion", lambda: (getattr(diffusers, kind)(**options), (torch.randn(2, 4, 8, 8),), inputs())
 
 
 def detector():
@@ -106,13 +112,7 @@ ARCHITECTURES = {
         **DECODER,
     ),
     "Mamba": from_transformers(
-        "state space",
-        "MambaConfig",
-        use_associative_scan=False,
-        vocab_size=99,
-        hidden_size=16,
-        state_size=4,
-        num_hidden_layers=1,
+        "state space", "MambaConfig", vocab_size=99, hidden_size=16, state_size=4, num_hidden_layers=1
     ),
     "Mamba-2": from_transformers(
         "state space",
@@ -173,17 +173,44 @@ ARCHITECTURES = {
     "EfficientNet (timm)": from_timm("test_efficientnet"),
     "NFNet (timm)": from_timm("test_nfnet"),
     "MLP-Mixer (timm)": from_timm("mixer_s16_224", img_size=32, mlp_ratio=(0.05, 0.05)),
+    "UNet (diffusers)": from_diffusers(
+        "UNet2DConditionModel",
+        lambda: dict(timestep=torch.tensor([1, 5]), encoder_hidden_states=torch.randn(2, 3, 8)),
+        block_out_channels=(8,),
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+        layers_per_block=1,
+        cross_attention_dim=8,
+        attention_head_dim=2,
+        norm_num_groups=2,
+    ),
+    "VAE (diffusers)": from_diffusers(
+        "AutoencoderKL", lambda: dict(sample_posterior=True), in_channels=4, block_out_channels=(8,), norm_num_groups=2
+    ),
+    "DiT (diffusers)": from_diffusers(
+        "DiTTransformer2DModel",
+        lambda: dict(timestep=torch.tensor([1, 5]), class_labels=torch.tensor([0, 3])),
+        num_attention_heads=2,
+        attention_head_dim=8,
+        num_layers=1,
+        sample_size=8,
+    ),
 }
 
 
-def judge(name):
-    """Two training steps against eager autocast. Returns the report, or raises."""
+def judge(name, device="cpu", dtype=torch.bfloat16, **options):
+    """Two training steps against eager autocast, with padding and without. Returns the report, or raises."""
     torch.manual_seed(0)
-    model, args, kwargs = ARCHITECTURES[name][1]()
-    reference, spare = copy.deepcopy(model), copy.deepcopy(model)
-    mixed = amp_fx.transform(model, "cpu")
-    assert_same(observed(model, mixed, args, kwargs), observed(reference, eager(reference), args, kwargs))
-    assert conversions(lambda: eager(spare)(*args, **kwargs)), "the oracle cast nothing"
+    model, args, kwargs = tree_map_only(
+        (torch.Tensor, torch.nn.Module), lambda x: x.to(device), ARCHITECTURES[name][1]()
+    )
+    reference = copy.deepcopy(model)
+    mixed, oracle = amp_fx.transform(model, device, dtype, **options), eager(reference, dtype, device)
+    unpadded = [kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"])}] if "attention_mask" in kwargs else []
+    for given in (kwargs, *unpadded):
+        assert_same(observed(model, mixed, args, given), observed(reference, oracle, args, given))
+        assert_same_kernels(mixed, oracle, args, given)
+    assert conversions(lambda: oracle(*args, **kwargs)), "the oracle cast nothing"
     return amp_fx.explain(mixed)
 
 

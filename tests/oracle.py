@@ -1,5 +1,6 @@
 """Eager autocast as the oracle, and ways to compare with it bit for bit."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -18,6 +19,7 @@ import amp_fx
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 PRODUCTS = {f"aten::{op}" for op in ["linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d"]}
+KERNELS = {f"aten::{op}" for op in ["mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"]}
 
 
 class Model(nn.Module):
@@ -149,6 +151,21 @@ def conversions(call, shape=None):
     return sum(e.name == "aten::_to_copy" and shape in (None, e.input_shapes[0]) for e in events(call))
 
 
+def kernel_calls(call):
+    """The matrix and attention kernels, with their arguments. Equal calls carry equal bits over to a GPU."""
+    innermost = [e for e in events(call) if e.name in KERNELS and all(c.name != e.name for c in e.cpu_children)]
+    return collections.Counter(repr((e.name, e.input_shapes, e.input_dtypes, e.concrete_inputs)) for e in innermost)
+
+
+def assert_same_kernels(actual, expected, args, kwargs=None):
+    def calls(function):
+        torch.manual_seed(0)
+        given = copy.deepcopy((args, kwargs or {}))
+        return kernel_calls(lambda: function(*given[0], **given[1]))
+
+    assert calls(actual) == calls(expected)
+
+
 def observed(model, call, args, kwargs=None, steps=2):
     """All that a user can see of a few training steps: outputs, inputs, state and gradients."""
     seen = []
@@ -189,6 +206,7 @@ def check(model, *args, kwargs=None, dtype=BF16, explicit=True, **options):
     assert conversions(once(eager(spare, dtype))), "the oracle cast nothing"
     if explicit:
         assert autocast_hits(once(mixed)) == 0
+    assert_same_kernels(mixed, eager(reference, dtype), args, kwargs)
     return mixed
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's own operator database, on the samples where autocast changes something.
+"""PyTorch's own operator database, against eager autocast.
 
 CI takes a few samples of each operator. `--slow` takes many more.
 """
@@ -77,8 +77,9 @@ def most(request):
         yield 12 if request.config.getoption("--slow") else 2
 
 
-def chunks():
-    return [pytest.param(OPERATORS[start::12], id=str(start)) for start in range(12)]
+def chunks(in_ci=12):
+    marks = [[]] * in_ci + [pytest.mark.slow] * (12 - in_ci)
+    return [pytest.param(OPERATORS[start::12], id=str(start), marks=marks[start]) for start in range(12)]
 
 
 @pytest.mark.parametrize("chunk", chunks())
@@ -100,10 +101,49 @@ def test_values_on_the_cpu(chunk, most):
     assert checked and not wrong
 
 
+@pytest.mark.parametrize("chunk", chunks(in_ci=2))
+def test_in_place_variants_and_operators_with_no_rule(chunk, most):
+    """On 16-bit inputs, where a split operator rounds differently."""
+    checked, wrong = 0, set()
+    for info in chunk:
+        name = getattr(info.inplace_variant, "__name__", "")
+        in_place = [lambda x, *args, name=name, **kwargs: getattr(x, name)(*args, **kwargs)] * hasattr(
+            torch.Tensor, name
+        )
+        for function, sample in itertools.product([plain(info), *in_place], samples(info, most // 2)):
+            arguments = narrowed(sample, BF16)
+            expected = attempt(eager(function), arguments)
+            if expected is not FAILED and expected and same(attempt(eager(function), arguments), expected):
+                if not same(attempt(amp_fx.transform(function, "cpu"), arguments), expected):
+                    wrong.add(info.full_name)
+                checked += 1
+    print(f"{checked} samples")
+    assert checked and not wrong
+
+
+@pytest.mark.parametrize("chunk", chunks(in_ci=1))
+def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
+    """Fake tensors do not show what a kernel calls. A real run with no graph does."""
+    checked, wrong = 0, set()
+    for info in chunk:
+        function = plain(info)
+        live = amp_fx.transform(function, "cpu", FP16, policy="cuda", capture=False)
+        for arguments in (each for sample in samples(info, most) for each in (sample, narrowed(sample, FP16))):
+            expected = attempt(live, arguments)
+            if expected is FAILED or not expected or same(attempt(function, arguments), expected):
+                continue
+            if same(attempt(live, arguments), expected):
+                if not same(attempt(amp_fx.transform(function, "cpu", FP16, policy="cuda"), arguments), expected):
+                    wrong.add(info.full_name)
+                checked += 1
+    print(f"{checked} samples")
+    assert checked and not wrong
+
+
 @pytest.mark.parametrize("chunk", chunks())
 def test_dtypes_of_the_cuda_table(chunk, most):
     checked, wrong = 0, set()
-    for info in chunk:
+    for info in (each for each in chunk if each.name != "trace"):  # fake tensors miss the `sum` in its CUDA kernel
         function = plain(info)
         for args, kwargs in (each for sample in samples(info, most) for each in (sample, narrowed(sample, FP16))):
             try:

@@ -39,8 +39,32 @@ EXPRESSIONS = [
     "{a}.to({b}.dtype)",
     "{a}.clone()",
     "F.dropout({a}, 0.2, m.training)",
+    "torch.einsum('ij,jk->ik', m.u, m.v)",
+    "torch.tensordot(m.v, m.u, 1)",
+    "(m.u * m.gain).t()",
+    "torch.addcdiv({a}, {b}, {c}.abs() + 1, value=0.3)",
+    "torch.add({a}, {b}, alpha=m.gain)",
+    "torch.addmm({a}, {b}, {c}, beta=0.5, alpha=m.gain)",
+    "torch.lerp({a}, {b}.to({a}.dtype), 0.3)",
+    "(1 - {a} / 3) ** 2",
 ]
-WRITES = ["{a}.mul_(0.5)", "{a}[0] = 1", "{a}.t()[:2].add_({b}[:2].detach())", "{a} += {b}"]
+WRITES = [
+    "{a}.mul_(0.5)",
+    "{a}[0] = 1",
+    "{a}.t()[:2].add_({b}[:2].detach())",
+    "{a}.addcmul_({b}.detach(), {c}.detach(), value=0.01)",
+    "{a}.add_({b}.detach(), alpha=0.3)",
+    "{a} += {b}",
+]
+CHANGES = [
+    lambda model: None,
+    lambda model: model.train(not model.training),
+    lambda model: setattr(model, "gain", 0.25),
+    lambda model: model.u.requires_grad_(False),
+    lambda model: model.v.data.mul_(0.5),
+    lambda model: setattr(model, "v", torch.nn.Parameter(model.v.detach().flip(0))),
+    lambda model: model.register_forward_hook(lambda module, inputs, outputs: outputs[::-1]),
+]
 CONTEXTS = [
     "torch.autocast('cpu', enabled=False)",
     "torch.autocast('cpu')",
@@ -64,7 +88,9 @@ def programs(draw):
         picks = {key: draw(st.sampled_from(names + weights)) for key in "abc"}
         if draw(st.integers(0, 5)) == 0:
             target = draw(st.sampled_from(names))
-            line = draw(st.sampled_from(WRITES[: 4 if target.startswith("v") else 3])).format(**picks | {"a": target})
+            line = draw(st.sampled_from(WRITES if target.startswith("v") else WRITES[:-1])).format(
+                **picks | {"a": target}
+            )
         else:
             expression = draw(st.sampled_from(EXPRESSIONS))
             line = f"v{step} = " + expression.format(**picks)
@@ -77,12 +103,31 @@ def programs(draw):
     return "\n".join(["def forward(m, x):", *lines, f"    return [{', '.join([*results, 'x[0].float() @ m.u'])}]", ""])
 
 
+class Program(Model):
+    gain = 0.5
+
+    def repeat(self, x):
+        return repeated(self, x)
+
+
+def repeated(call, x):
+    """Each result is written to, as a caller may. That must not reach a later call, unless it does in eager."""
+    seen = []
+    for _ in range(3):
+        results = call(x)
+        seen.append([each.detach().clone() for each in results])
+        for each in results:
+            if not any(each.untyped_storage() is w.untyped_storage() for w in (call.u, call.v, x[1])):
+                each.detach().mul_(0.5)
+    return seen
+
+
 def build(text):
     name, scope = f"<program {next(NUMBER)}>", {"torch": torch, "F": F, "__name__": __name__}
     linecache.cache[name] = (len(text), None, text.splitlines(True), name)
     exec(compile(text, name, "exec"), scope)
     torch.manual_seed(0)
-    return Model(scope["forward"], u=weight(48, 48), v=weight(48, 48), bias=weight(48), state=torch.randn(48, 48))
+    return Program(scope["forward"], u=weight(48, 48), v=weight(48, 48), bias=weight(48), state=torch.randn(48, 48))
 
 
 @pytest.mark.parametrize("part", range(10))
@@ -97,14 +142,18 @@ def test_random_programs(part, request):
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )
-    @given(programs(), st.sampled_from([FP32, FP32, BF16, FP64]), st.booleans(), st.booleans())
-    def check(text, dtype, needs_grad, examples):
+    @given(
+        programs(), st.sampled_from([FP32, FP32, BF16, FP64]), st.booleans(), st.booleans(), st.sampled_from(CHANGES)
+    )
+    def check(text, dtype, needs_grad, examples, change):
         assume(text not in valid)
         model = build(text)
         x = [torch.randn(48, 48).to(dtype), torch.randn(48, 48, requires_grad=needs_grad)]
         reference, fresh = copy.deepcopy(model), copy.deepcopy(model).eval()
         try:
             expected = observed(reference, eager(reference), (x,))
+            change(reference)
+            changed = observed(reference, eager(reference), (x,), steps=1)
         except RuntimeError:  # such as mixed dtypes in a disabled region, or a write to what backward needs
             reject()
 
@@ -112,11 +161,15 @@ def test_random_programs(part, request):
         assert_same(observed(model, mixed, (x,)), expected)
         if len(valid) % 10 == 0:
             assert len(casts(transform(mixed, x))) == len(casts(mixed))
+        change(model)
+        assert_same(observed(model, mixed, (x,), steps=1), changed)
         x = [each.detach() for each in x]
         with torch.no_grad():
             results = eager(copy.deepcopy(fresh))(copy.deepcopy(x))
             lowered.add(results[-1].dtype)
-            assert_same(amp_fx.freeze(transform(fresh, x, examples=examples))(copy.deepcopy(x)), results)
+            repeats = eager(copy.deepcopy(fresh).repeat)(copy.deepcopy(x))
+            assert_same(repeated(amp_fx.freeze(transform(fresh, x, examples=examples)), copy.deepcopy(x)), repeats)
+            assert_same(amp_fx.transform(copy.deepcopy(fresh), "cpu").repeat(copy.deepcopy(x)), repeats)
             assert_same(fx.Interpreter(amp_fx.transform(fresh, "cpu")).run(copy.deepcopy(x)), results)
         valid.add(text)
 

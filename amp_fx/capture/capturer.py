@@ -232,7 +232,7 @@ def _call_untraced(target: Target, batch: Batch) -> object:
 
 def _on_frame(frame: dynamo.Frame) -> dynamo.Outcome:
     attempt, call = _attempt.value, context.active.value
-    if attempt is None or call is None or frame.code in attempt.capturer._untraceable:
+    if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
         return frame.run_eagerly()
     tracing = context.active.set(replace(call, handler=eager.under_dynamo(mending.break_graph)))
     as_written = graphs.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()

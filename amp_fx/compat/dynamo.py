@@ -1,6 +1,7 @@
 """Dynamo, as a way to get graphs together with the guards that say when they hold."""
 
 import contextlib
+import inspect
 import itertools
 import traceback
 import types
@@ -49,6 +50,11 @@ class Frame:
     code: types.CodeType
     locals: dict[str, object]
     _convert: Callable[[], Outcome]
+
+    @property
+    def suspends(self) -> bool:
+        """Whether it is a generator's or a coroutine's, which Dynamo never compiles."""
+        return bool(self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
     def trace(self, tracing: mending.Tracing) -> Outcome:
         """Compile the frame. If it must be whole, a graph break is a `TraceFailure`, as any other failure is."""

@@ -1,6 +1,7 @@
 """Dynamo's guards: ours beside them, and without those that cannot change a result. Each is checked at every call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph
@@ -12,7 +13,7 @@ from torch._guards import Guard, Source
 def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[Source], wording: str) -> None:
     """Use the graph only where `holds` is true of the values at `sources`. It runs after Dynamo's own guards."""
 
-    def add(builder: guards.GuardBuilder, guard: Guard) -> None:
+    def add(builder: Any, guard: Guard) -> None:
         code = f"___holds({', '.join(each.name for each in sources)})"
         builder.add_python_lambda_leaf_guard_to_root(
             [code], [wording], guards._get_closure_vars() | {"___holds": holds}
@@ -21,9 +22,9 @@ def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[S
     output.guards.add(Guard(GlobalStateSource(), add))
 
 
-def value_at(source: Source, scope: dict[str, object]) -> object:
+def value_at(source: Source, scope: Mapping[str, object]) -> object:
     """The real value behind a source, whose name is an expression over the frame's locals and globals."""
-    return eval(source.name, guards._get_closure_vars() | scope)
+    return eval(source.name, {**guards._get_closure_vars(), **scope})
 
 
 def drop_idle_hook_guards(needs_grad: bool) -> None:

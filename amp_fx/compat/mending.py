@@ -129,7 +129,7 @@ class Tracing:
             break_graph("a coroutine must run only when it is awaited")
         elif frame.f_code.co_argcount and not self.serves_all_data:
             owner = frame.symbolic_locals.get(frame.f_code.co_varnames[0])
-            value = getattr(owner, "value", None) if owner is not None and owner.is_realized() else None
+            value = _behind(owner) if owner is not None and owner.is_realized() else None
             if _is_compiled(inspect.getattr_static(type(value), frame.f_code.co_name, None)):
                 break_graph(_INNER_COMPILE)
 
@@ -162,7 +162,7 @@ class Tracing:
     # Calls
 
     def _call(self, call: Original, frame: Frame, function: Variable, args: list[Variable], kwargs: object) -> None:
-        value = getattr(function, "fn", None) or getattr(function, "value", None)
+        value = _behind(function)
         if value is torch.cuda.is_current_stream_capturing or value is _XPU_IS_RECORDING:
             answer = switches.is_recording()
             guards.require(frame.output, lambda: switches.is_recording() == answer, (), "CUDA graph recording")
@@ -172,6 +172,10 @@ class Tracing:
             return frame.push(ConstantVariable.create(None))
         try:
             return call(frame, function, args, kwargs)
+        except AssertionError as error:
+            if value is not graphs.ASSERT:
+                raise
+            raise exc.TorchRuntimeError(str(error)) from None  # the model's own, and no fault of Dynamo's
         except exc.TorchRuntimeError:
             if self.is_whole:
                 raise
@@ -198,7 +202,7 @@ class Tracing:
         self, call: Original, variable: Any, frame: Frame, name: str, args: list[Variable], kwargs: object
     ) -> Variable:
         """One that is set and reset again inside one graph never has to be set at all."""
-        real = getattr(variable, "cv_obj", None) or getattr(variable, "value", None)
+        real = _behind(variable)
         if isinstance(real, contextvars.ContextVar) and self.is_whole:
             values = self.context_values.setdefault(real, [])
             if name == "set":
@@ -250,6 +254,12 @@ def _breaking(reason: str) -> Original:
     return lambda *args, **kwargs: break_graph(reason)
 
 
+def _behind(variable: Variable) -> object:
+    """The real object that a variable of Dynamo's stands for, if it holds one."""
+    fields = vars(variable.realize())
+    return next((fields[name] for name in ("fn", "cv_obj", "value") if name in fields), None)
+
+
 def _last_node(frame: Frame) -> torch.fx.Node:
     return frame.output.graph._root.prev
 
@@ -259,14 +269,14 @@ def _is_compiled(function: object) -> bool:
 
 
 def _is_numbers(value: Variable) -> bool:
-    items = getattr(value, "items", None)
+    items = vars(value.realize()).get("items")
     if isinstance(items, list):
         return all(map(_is_numbers, items))
     return value.is_python_constant() or (isinstance(value, SymNodeVariable) and sizes.is_known(value.sym_num))
 
 
 def _numbers(value: Any) -> object:
-    if isinstance(getattr(value, "items", None), list):
+    if isinstance(vars(value.realize()).get("items"), list):
         return list(map(_numbers, value.items))
     return value.evaluate_expr() if isinstance(value, SymNodeVariable) else value.as_python_constant()
 

@@ -43,6 +43,8 @@ _HIDDEN = {
     "aten.linalg_pinv",
     "aten.linalg_polar",
 }
+# On accelerators, these kernels end in a call of another operator, whose rule therefore decides their dtype.
+ENDS_IN = {"aten.trace": "aten.sum.default"}
 MORE_THAN_CASTS = {"aten._cudnn_rnn"}  # its autocast kernel also repacks the weights
 RECURRENT = {"aten.gru", "aten.lstm", "aten.rnn_relu", "aten.rnn_tanh"}
 
@@ -123,7 +125,7 @@ def hides_calls(op: Op, device: str) -> bool:
 def suspects() -> list[str]:
     """The dispatcher names of all the operators for which `hides_calls` may hold."""
     custom = [name for name in dispatcher.all_op_names() if name.partition("::")[0] not in _BUILT_IN_NAMESPACES]
-    return custom + [name for packet in _HIDDEN | RECURRENT for name in dispatcher_names(packet)]
+    return custom + [name for packet in _HIDDEN | RECURRENT | {*ENDS_IN} for name in dispatcher_names(packet)]
 
 
 @functools.cache

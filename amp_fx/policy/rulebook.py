@@ -87,6 +87,10 @@ class Rulebook:
         if row and (row.mirrors is None or dispatcher.has_autocast_kernel(op, row.mirrors)):
             return Verdict(row.rule, row.table)
         mirrored = mirrored_device(document)
+        if names[1] in operators.ENDS_IN and (mirrored or device) != "cpu":
+            last = self.verdict(dispatcher.overloads(operators.ENDS_IN[names[1]])[0], device, scope)
+            if last is not None and last.rule in (Rule.FP32, Rule.FP32_SET_OPT_DTYPE):
+                return last
         if operators.is_custom(op) or mirrored == device:
             return registered
         if mirrored and dispatcher.has_autocast_kernel(op, mirrored):
