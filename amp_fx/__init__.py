@@ -1,5 +1,6 @@
 """Mixed precision as explicit, bit-exact torch.fx graphs. The names in `__all__` are the public API."""
 
+from amp_fx.apply import apply, remove
 from amp_fx.autocast import autocast
 from amp_fx.export import export
 from amp_fx.freeze import freeze
@@ -18,11 +19,13 @@ __all__ = [
     "Policy",
     "Report",
     "TuneError",
+    "apply",
     "autocast",
     "compare",
     "explain",
     "export",
     "freeze",
+    "remove",
     "to_graph",
     "transform",
     "tune",

@@ -30,6 +30,7 @@ Target = Callable[..., object]
 
 _KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
+_MOST_FAILURES = 3  # after which it is not the inputs that a function fails on, but fake tensors
 
 
 @dataclass
@@ -87,6 +88,7 @@ class Capturer:
         self._entry_codes: dict[CodeType, bool] = {}  # whether each must give one whole graph
         self._untraceable: set[CodeType] = set()
         self._traces: collections.Counter[CodeType] = collections.Counter()
+        self._failures: collections.Counter[CodeType] = collections.Counter()
 
     def run(self, path: str, target: Target, batch: Batch) -> object:
         """Call `target`, which is the module at `path` or one of its methods."""
@@ -181,6 +183,9 @@ class Capturer:
                 is_final = not whole or failure.cause is not Cause.RAISES  # in pieces, the real call is made
                 if is_final and failure.cause in (Cause.RAISES, Cause.LIMIT, Cause.INTERNAL):  # another may fare better
                     self._traces[frame.code] += 1
+                    self._failures[frame.code] += failure.cause is Cause.RAISES
+                    if self._failures[frame.code] >= _MOST_FAILURES:
+                        break
                     return frame.run_eagerly()
             else:
                 self._traces[frame.code] += dynamo.made_code(outcome)
@@ -203,7 +208,7 @@ class Capturer:
         if dynamo.ends_in_break():
             frame = replace(frame, batch=None)
         form = Form.REPEATED if self._in_method else Form.PART if frame.batch is None else Form.ALONE
-        is_first_whole = form is Form.ALONE and not self.graphs
+        is_first_whole = form is Form.ALONE and not self.graphs and not frame.root
         form = Form.COMPILED if self._next_backend else form
         captured = Captured(module, examples, frame, self._rulebook, form, self._weights, self._next_backend)
         if self._fullgraph:

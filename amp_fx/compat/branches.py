@@ -79,8 +79,9 @@ def _is_discrete(node: fx.Node, needed: set[fx.Node]) -> bool:
         return False
     if not any(each.is_floating_point() or each.is_complex() for each in values):
         return True
-    # A mask of ones and zeros may arrive as floats.
-    return node.op == "placeholder" and all(user.target in ("to", "bool") for user in node.users if user in needed)
+    # A mask of ones and zeros may begin as floats.
+    is_given = node.op == "placeholder" or node.target in (torch.ones, torch.zeros)
+    return is_given and all(user.target in ("to", "bool") for user in node.users if user in needed)
 
 
 def _is_overwritten(needed: set[fx.Node], earlier: list[fx.Node]) -> bool:

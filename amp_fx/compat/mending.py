@@ -86,9 +86,10 @@ class Tracing:
             Patch.GENERATOR: _breaking(_GENERATOR),
             Patch.RETURNED_GENERATOR: _keep_generator,
             Patch.STREAM: _breaking("a graph cannot hold `with stream:`"),
+            Patch.GROUPED_PRODUCT: _grouped_product,
             Patch.GUARD_TIMING: lambda *_: 0.0,
         }
-        ignored = (Patch.MARKING_GUARD, Patch.ADD_, Patch.ADDCMUL_, Patch.ADDCDIV_)
+        ignored = (Patch.MARKING_GUARD, Patch.FAKE_ERRORS, Patch.ADVICE, Patch.ADD_, Patch.ADDCMUL_, Patch.ADDCDIV_)
         numpy = {} if self.serves_all_data else {Patch.TO_NUMPY: _breaking(_NUMPY)}
         return always | dict.fromkeys(ignored, lambda *args, **kwargs: None) | numpy
 
@@ -299,6 +300,12 @@ def _object_rules(rules: Original) -> dict[object, object]:
 def _keep_generator(unpack: Original, frame: Frame) -> None:
     if frame.stack and isinstance(frame.stack[-1], LocalGeneratorObjectVariable):
         break_graph(_GENERATOR)
+
+
+def _grouped_product(fake_kernel: Original, left: torch.Tensor, right: torch.Tensor, **named: Any) -> torch.Tensor:
+    if not left.dtype == right.dtype == torch.float32:
+        return fake_kernel(left, right, **named)
+    return torch._meta_registrations._create_grouped_mm_output_tensor(left, right, named["offs"], named["out_dtype"])
 
 
 def _draw(call: Original, generator: Variable, frame: Frame, name: str, *args: object) -> NoReturn:

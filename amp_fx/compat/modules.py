@@ -3,7 +3,7 @@
 import functools
 import inspect
 import keyword
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from amp_fx.compat.patches import Patch
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = Patch.MODULE_CALL.target.rpartition(".")[2]  # `Module.__call__` defers to it where it is set
+REPLICATE = "_replicate_for_data_parallel"
 
 
 @functools.partial(dispatcher.untraced, callees=False)
@@ -26,6 +27,19 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def children_of(module: nn.Module) -> Iterable[nn.Module | None]:
+    """`children()`, fast."""
+    return module._modules.values()
+
+
+def drop_next_registration(module: nn.Module, delegate: nn.Module) -> None:
+    """For a registration hook: `__setattr__` is about to write to the dictionary that it has already looked up."""
+    if vars(delegate)["_modules"] is module._modules:
+        vars(delegate)["_modules"] = vars(module)["_modules"] = dict(module._modules)
+    else:
+        vars(module)["_modules"] = dict(module._modules)
 
 
 def tensor_slots(root: nn.Module, *, remove_duplicate: bool = True) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -102,6 +102,12 @@ class Patch(enum.Enum):
         "torch._dynamo.guards:GuardManager.add_dimension_marking_guard|",
         "a later `mark_dynamic` would only ask for another graph with the same results",
     )
+    GROUPED_PRODUCT = (
+        "torch._meta_registrations:_meta_grouped_mm_common|",
+        "the fake kernel refuses float32, which the real one takes, and the experts of transformers use",
+    )
+    FAKE_ERRORS = ("torch._subclasses.fake_tensor:log.exception", "the real call raises, and needs no log before it")
+    ADVICE = ("torch._dynamo.utils:warn_once", "it is for users of torch.compile, about their libraries' code")
     GUARD_TIMING = (
         "torch._dynamo.guards:profile_guard_manager|",
         "timing each new set of guards, for the logs, is an eighth of a small capture",

@@ -9,7 +9,7 @@ from torch import nn
 
 from amp_fx.compat import dispatcher, graphs, modules, tensors
 from amp_fx.module import methods
-from amp_fx.module.program import Program
+from amp_fx.module.program import Part, Program
 from amp_fx.module.views import GraphViews
 from amp_fx.passes import checks
 from amp_fx.passes.standalone import HOLDER, View
@@ -27,7 +27,7 @@ class Edited:
         self._forward = graphs.generate(checks.without_checks(view.graph))[1]
 
     @dispatcher.untraced
-    def call(self, program: Program, batch: Batch) -> object:
+    def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
         arguments = self.arguments(program, batch)
         with program.running(Showing.STORED), dispatcher.without_casting():
             return self._forward(_Owner(program.model, self.view.holder), *arguments)
@@ -72,5 +72,5 @@ class _Owner:
         return self._amp_fx_holder if name == HOLDER else getattr(self._amp_fx_model, name)
 
 
-def _refuse(module: nn.Module, path: str, batch: Batch) -> NoReturn:
+def _refuse(path: str, target: methods.Target, batch: Batch) -> NoReturn:
     raise AmpFxError("This module's graph was edited, and its other methods would not run the edit. Call it directly.")

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from amp_fx.compat import dispatcher, modules, overlay
+from amp_fx.module.links import link_of
 from amp_fx.runtime import context
 from amp_fx.support.batches import Batch
 from amp_fx.support.threads import PerThread
 
-CallModule = Callable[[nn.Module, str, Batch], object]  # calls the module at this path
+Target = Callable[..., object]
+CallModule = Callable[[str, Target, Batch], object]  # runs the call of the module at this path
 
 
 @dataclass(frozen=True)
@@ -30,32 +32,42 @@ _routing: PerThread[_Routing] = PerThread()
 @contextlib.contextmanager
 def routing(model: nn.Module, call_module: CallModule) -> Iterator[None]:
     """Send this thread's outermost calls of the modules of `model` to `call_module`."""
-    paths = {id(module): path for path, module in model.named_modules()}
-    with _routing.set(_Routing(context.current().casts, paths, call_module)), contextlib.ExitStack() as overlays:
-        for module in model.modules():
-            substitute = functools.partial(_routed, module)
-            overlays.enter_context(overlay.replaced(module, modules.CALL_OVERRIDE, lambda _, new=substitute: new))  # type: ignore[misc]
+    named = list(model.named_modules())
+    found = _Routing(context.current().casts, {id(module): path for path, module in named}, call_module)
+    with _routing.set(found), contextlib.ExitStack() as overlays:
+        for _, module in named:
+            if link_of(module) is None:  # else its forward asks for its route
+                substitute = functools.partial(_routed, module)
+                overlays.enter_context(overlay.replaced(module, modules.CALL_OVERRIDE, lambda _, new=substitute: new))  # type: ignore[misc]
         yield
+
+
+def not_routing() -> contextlib.AbstractContextManager[None]:
+    """For a call that takes a route of its own."""
+    return _routing.set(None)
 
 
 @functools.partial(dispatcher.untraced, callees=False)
 def _routed(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Stands in for the call of each of the model's modules while one of its methods runs."""
-    if not torch.compiler.is_dynamo_compiling() and (call := _route_to(module)) is not None:
-        return call(Batch(args, kwargs))
+    if not torch.compiler.is_dynamo_compiling() and (call := route_to(module)) is not None:
+        # An overridden __call__ has already run, and would run twice.
+        is_plain = type(module).__call__ is nn.Module.__call__
+        return call(module if is_plain else modules.hooked_forward(module), Batch(args, kwargs))
     return modules.hooked_forward(module)(*args, **kwargs)
 
 
 @dispatcher.untraced
-def _route_to(module: nn.Module) -> Callable[[Batch], object] | None:
+def route_to(module: nn.Module) -> Callable[[Target, Batch], object] | None:
+    """What runs a call of `module`, if a method is calling it."""
     found, call = _routing.value, context.active.value
     if found is None or call is None or call.casts is not found.casts or id(module) not in found.paths:
         return None
 
     @dispatcher.untraced
-    def outermost(batch: Batch) -> object:
-        with _routing.set(None):
-            return found.call_module(module, found.paths[id(module)], batch)
+    def outermost(target: Target, batch: Batch) -> object:
+        with not_routing():
+            return found.call_module(found.paths[id(module)], target, batch)
 
     return outermost
 

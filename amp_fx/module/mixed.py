@@ -13,14 +13,16 @@ from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, exports, graphs, modules
 from amp_fx.module import methods, storage
-from amp_fx.module.program import Program
+from amp_fx.module.links import application_of
+from amp_fx.module.models import Function
+from amp_fx.module.program import Program, refuse_proxies
 from amp_fx.module.routes import Route
 from amp_fx.module.transformation import Transformation
 from amp_fx.passes.standalone import HOLDER
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import dtype_name
-from amp_fx.support.errors import AmpFxError, ArgumentError, NoGraphError
+from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _CONTAINER_METHODS = ("__len__", "__iter__", "__contains__", "__getitem__", "__setitem__", "__delitem__")
 
@@ -35,13 +37,29 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         own["_amp_fx"] = inside
         del own["training"]
         cls = type(self)  # each GraphModule has a class of its own
-        cls.__name__ = cls.__qualname__ = program.weights.label.title() + type(model).__name__
+        cls.__name__ = cls.__qualname__ = type(model).__name__
+        is_special = isinstance(model, Function | fx.GraphModule | torch.jit.ScriptModule)
+        own["_amp_fx_class"] = cls if is_special else None
         cls.forward = _forward_like(program.forward)  # type: ignore[method-assign]
         for name in modules.SHARED_STATE:  # the model may rebind them, as `del` on a Sequential does
             setattr(cls, name, _shared(name))
         for name in _CONTAINER_METHODS:  # Python looks these up on the class, past `__getattr__`
             if hasattr(type(model), name):
                 setattr(cls, name, _delegated(name))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks ask what class a model is, to know how to call it and how to save it."""
+        own = vars(self)
+        return own["_amp_fx_class"] or self._owner().__class__ if "_amp_fx_class" in own else type(self)
+
+    @__class__.setter
+    def __class__(self, derived: type) -> None:
+        """FSDP and parametrizations give a module a class that they derive from the one that it has."""
+        bases = tuple(type(self) if each is self.__class__ else each for each in derived.__bases__)
+        members = {name: value for name, value in vars(derived).items() if name not in ("__dict__", "__weakref__")}
+        vars(object)["__class__"].__set__(self, type(derived.__name__, bases, members))
+        vars(self)["_amp_fx_class"] = derived
 
     # The graph
 
@@ -128,7 +146,8 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         return _in_mixed_precision(self, name, value) if methods.is_method(value, model) else value
 
     def __setattr__(self, name: str, value: object) -> None:
-        if "_amp_fx" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+        is_own_method = getattr(value, "__self__", None) is self  # the model must not come to refer to this module
+        if "_amp_fx" not in vars(self) or name in vars(self) or hasattr(type(self), name) or is_own_method:
             object.__setattr__(self, name, value)
         else:
             setattr(self._owner(), name, value)
@@ -155,8 +174,8 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     # Display
 
     def extra_repr(self) -> str:
-        settings = self._amp_fx.program.settings
-        return f"device={settings.device}, dtype={dtype_name(settings.dtype)}"
+        settings, label = self._amp_fx.program.settings, self._amp_fx.program.weights.label
+        return f"amp_fx: {label}, device={settings.device}, dtype={dtype_name(settings.dtype)}"
 
     def __str__(self) -> str:
         return repr(self) + (f"\n{self.code}" if hasattr(self, "graph") else "")
@@ -168,10 +187,13 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
 
 def inside_of(mixed: object) -> Transformation:
-    """The insides of a transformed module, for the rest of amp_fx."""
-    if not isinstance(mixed, MixedModule):
-        raise ArgumentError(f"mixed must come from amp_fx.transform or amp_fx.freeze; got a {type(mixed).__name__}.")
-    return mixed._amp_fx
+    """The insides of a transformed module or an applied model, for the rest of amp_fx."""
+    if isinstance(mixed, MixedModule):
+        return mixed._amp_fx
+    if (application := application_of(mixed)) is None:
+        raise ArgumentError(f"mixed must come from amp_fx.transform, apply or freeze; got a {type(mixed).__name__}.")
+    application.follow_changes()
+    return application.inside
 
 
 def twin(mixed: nn.Module, model: nn.Module, route: Route | None = None) -> MixedModule:
@@ -183,7 +205,8 @@ def with_program(mixed: nn.Module, program: Program, route: Route | None = None)
     """A module that runs `program`, with the hooks and the edited graph of `mixed`."""
     edited = inside_of(mixed).edited
     made = MixedModule(Transformation(program, route, edited.view if edited else None))
-    vars(made).update({name: copy.copy(value) for name, value in modules.own_hooks(mixed).items()})
+    if isinstance(mixed, MixedModule):  # the hooks of an applied model are the model's
+        vars(made).update({name: copy.copy(value) for name, value in modules.own_hooks(mixed).items()})
     return made
 
 
@@ -224,10 +247,7 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dispatcher.untraced
 def _call(mixed: MixedModule, args: tuple[object, ...], kwargs: dict[str, object], compiler: object) -> object:
-    if args and isinstance(args[0], fx.Proxy):
-        raise NoGraphError(
-            "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
-        )
+    refuse_proxies(args)
     return mixed._amp_fx.call(Batch(args, kwargs), compiler)
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from amp_fx.capture import breaks
 from amp_fx.capture.breaks import Break
@@ -13,20 +13,29 @@ from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
 from amp_fx.compat.state import State
+from amp_fx.module.links import link_of
 from amp_fx.module.models import Function
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomputation
 from amp_fx.runtime.context import Call, Handler
+from amp_fx.runtime.module_regions import ModuleRule
 from amp_fx.runtime.weights import Showing, Weights
 from amp_fx.support import copies, results
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError
+from amp_fx.support.errors import AmpFxError, NoGraphError
 
 if TYPE_CHECKING:  # these load Dynamo
     from amp_fx.capture.captured import Captured
     from amp_fx.capture.capturer import Capturer
 
 Dtypes = list[torch.dtype] | None
+
+
+class Part(NamedTuple):
+    """The `forward` of one of the model's modules, which an applied model runs in place of the whole."""
+
+    path: str
+    function: Callable[..., object]
 
 
 class Program:
@@ -37,6 +46,7 @@ class Program:
     ) -> None:
         self.weights, self.model, self.settings = weights, weights.model, settings
         self.method, self.example = method, example
+        self.own_forward = vars(self.model).get(method or "forward")  # one that was put on the instance
         self.uses_onednn = bool(torch.backends.mkldnn.enabled)
         self._is_native = settings.rulebook.is_native
         self._unsupported: list[Break] = []
@@ -47,8 +57,7 @@ class Program:
     def refresh(self) -> None:
         """Start again from the model as it is now."""
         rules = module_regions.select(self.settings.rulebook.policy, self.model)
-        paths = dict(self.model.named_modules(remove_duplicate=False))
-        self._module_rules = {path: rule for path, rule in rules.items() if path in paths}
+        self._module_rules = self._of_real_modules(rules)
         self._code = self.model.code if graphs.has_own_graph(self.model) else None
         self._flat_forward = flat_graphs.forward_with_regions(self.model, rules, self.settings.device)
         # A function may call any module. Eager mode takes the fused path on the CPU, but not under CUDA autocast.
@@ -59,6 +68,28 @@ class Program:
         self._capturers: dict[tuple[object, bool], Capturer] = {}
         self._io_dtypes: dict[object, Dtypes] = {}
         self.epoch += 1
+
+    def _of_real_modules(self, rules: dict[str, ModuleRule]) -> dict[str, ModuleRule]:
+        paths = dict(self.model.named_modules(remove_duplicate=False))
+        return {path: rule for path, rule in rules.items() if path in paths}
+
+    def follow_modules(self) -> None:
+        """After modules were added or swapped. Guards see that, but not which overrides now select them."""
+        if (
+            self._of_real_modules(module_regions.select(self.settings.rulebook.policy, self.model))
+            != self._module_rules
+        ):
+            self.refresh()
+        self._avoids_fast_path |= any(isinstance(each, nn.MultiheadAttention) for each in self.model.modules())
+
+    def overridden(self) -> module_regions.Overridden:
+        """The modules that the policy's overrides select."""
+        found = [(_submodule(self.model, path), rule) for path, rule in self._module_rules.items()]
+        return {id(pair[0]): pair for pair in found}
+
+    def overriding(self, module: nn.Module, name: str, method: Callable[..., object]) -> Callable[..., object]:
+        """`method` of `module`, under any override that selects it."""
+        return module_regions.overridden(module, name, method) if self._module_rules else method
 
     def follow_edits(self) -> None:
         """For a model that is a GraphModule, which a pass may change at any time."""
@@ -104,21 +135,25 @@ class Program:
 
     @contextlib.contextmanager
     def running(
-        self, showing: Showing = Showing.ORIGINAL, *, previewing: bool = False, handler: Handler | None = None
+        self,
+        showing: Showing = Showing.ORIGINAL,
+        *,
+        previewing: bool = False,
+        handler: Handler | None = None,
+        has_graphs: bool = True,
     ) -> Iterator[None]:
         """The weights, the autocast state, the policy and the overrides of one call."""
-        caller = State.current()
+        caller, link = State.current(), link_of(self.model)
         with self.weights.shown(showing), contextlib.ExitStack() as stack:
             if self._avoids_fast_path:
                 stack.enter_context(Patch.FAST_PATH.applied(lambda _: False))
-            if not self._is_native and torch.is_grad_enabled():
+            if (link or not self._is_native) and torch.is_grad_enabled():
                 stack.enter_context(recomputation.under_same_policy())
                 # Or `autograd.grad` inside forward would run on a device's thread, which knows of no call.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._module_rules or module_regions.in_force.value:
-                found = [(_submodule(self.model, path), rule) for path, rule in self._module_rules.items()]
-                stack.enter_context(module_regions.applied({id(pair[0]): pair for pair in found}))
-            call = Call(self.settings.rulebook, self.weights.casts(), handler=handler)
+                stack.enter_context(module_regions.applied(self.overridden()))
+            call = Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
             with context.running(call, self.settings.state(caller, previewing=previewing), caller):
                 yield
 
@@ -149,9 +184,9 @@ class Program:
         found = self.preview(batch)
         return None if isinstance(found, TraceFailure) else found
 
-    def learn_from(self, batch: Batch) -> None:
+    def learn_from(self, batch: Batch, part: Part | None = None) -> None:
         """Before a call, keep its arguments as the example, unless they hold objects that may be large or change."""
-        if self.example is None:
+        if self.example is None and not (part and part.path):
             leaves = tensors.tree_leaves((batch.args, batch.kwargs))
             if all(isinstance(each, Tensor | bool | int | float | str | None) for each in leaves):
                 with tensors.no_saved_tensor_hooks():
@@ -165,20 +200,32 @@ class Program:
 
     def fp32_dtypes(self, batch: Batch) -> Dtypes:
         """The dtypes of what the model returns with casting off, if a capture can tell."""
-        plain = Settings(self.settings.rulebook, self.settings.dtype, enabled=False)
+        plain = Settings(rulebook=self.settings.rulebook, dtype=self.settings.dtype, enabled=False)
         with self.weights.shown(Showing.ORIGINAL):
             found = self.variant(weights=Weights(self.model), settings=plain).whole_graph(batch)
         result = found and found.lowered.signature.result
         return result.dtypes if result else None
 
-    def with_io_types(self, result: object, batch: Batch, find: Callable[[Batch], Dtypes] | None = None) -> object:
+    def with_io_types(
+        self, result: object, batch: Batch, part: Part | None, find: Callable[[Batch], Dtypes] | None = None
+    ) -> object:
         """`result` as `keep_io_types` asks. `find` gives the fp32 model's dtypes, where they are not yet known."""
         if not self.settings.keep_io_types:
             return result
+        if part and part.path:
+            return results.with_dtypes(result, None)
         key = (tuple(results.dtypes(result)), tuple(each.dtype for each in batch.tensors()))
         if key not in self._io_dtypes and find is not None:
             self._io_dtypes[key] = find(batch)
         return results.with_dtypes(result, self._io_dtypes.get(key))
+
+
+def refuse_proxies(args: tuple[object, ...]) -> None:
+    """Raise if a symbolic tracer is making the call."""
+    if args and isinstance(args[0], fx.Proxy):
+        raise NoGraphError(
+            "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
+        )
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
-from torch import nn
 
 from amp_fx.capture import exporting
-from amp_fx.compat import dispatcher, exports, modules, tensors
+from amp_fx.compat import dispatcher, exports, tensors
 from amp_fx.module import methods
-from amp_fx.module.program import Dtypes, Program
+from amp_fx.module.program import Dtypes, Part, Program
 from amp_fx.runtime import eager
 from amp_fx.runtime.weights import Showing
 from amp_fx.support import copies
@@ -21,8 +20,8 @@ from amp_fx.support.batches import Batch
 class Route(Protocol):
     """A way to run a program. All give the same results."""
 
-    def call(self, program: Program, batch: Batch) -> object:
-        """The result of the program's own target."""
+    def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
+        """The result of the program's own target, or else of `part`."""
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         """The result of another of the model's methods, such as `generate`."""
@@ -34,11 +33,15 @@ class Eager:
 
     showing: Showing = Showing.ORIGINAL
 
-    def call(self, program: Program, batch: Batch) -> object:
-        return program.with_io_types(self.call_method(program, program.call_target, batch), batch)
+    @dispatcher.untraced
+    def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
+        if not program.settings.capture:
+            program.learn_from(batch, part)
+        result = self.call_method(program, part.function if part else program.call_target, batch)
+        return program.with_io_types(result, batch, part)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
-        with program.running(self.showing):
+        with program.running(self.showing, has_graphs=False):
             result = method(*batch.args, **batch.kwargs)
         return program.weights.finish(result)
 
@@ -50,25 +53,19 @@ class Guarded:
     compiler: object = None  # that of a `torch.compile`, whose backend then gets each graph
 
     @dispatcher.untraced
-    def call(self, program: Program, batch: Batch) -> object:
+    def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
         if (capturer := program.capturer(self.compiler)) is None:
-            return Eager().call(program, batch)
-        program.learn_from(batch)
+            return Eager().call(program, batch, part)
+        program.learn_from(batch, part)
         with program.running():
-            result = capturer.run("", program.target, batch)
-        return program.with_io_types(program.finish(result), batch, program.fp32_dtypes)
+            result = capturer.run(part.path, part.function, batch) if part else capturer.run("", program.target, batch)
+        return program.with_io_types(program.finish(result), batch, part, program.fp32_dtypes)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         """The method runs as Python, and each module that it calls as graphs."""
         if (capturer := program.capturer(self.compiler, in_method=True)) is None:
             return Eager().call_method(program, method, batch)
-
-        def call_module(module: nn.Module, path: str, batch: Batch) -> object:
-            # An overridden __call__ has already run, and would run twice.
-            target = module if type(module).__call__ is nn.Module.__call__ else modules.hooked_forward(module)
-            return capturer.run(path, target, batch)
-
-        with program.running(), methods.routing(program.model, call_module):
+        with program.running(), methods.routing(program.model, capturer.run):
             result = method(*batch.args, **batch.kwargs)
         return program.finish(result)
 
@@ -81,9 +78,9 @@ class Exported:
     io_dtypes: Dtypes = None  # for keep_io_types, since nothing can be captured from here
     recordings: list[exporting.Recording] = field(default_factory=list)
 
-    def call(self, program: Program, batch: Batch) -> object:
-        result = self.call_method(program, program.call_target, batch)
-        return program.with_io_types(result, batch, (lambda _: self.io_dtypes) if self.io_dtypes else None)
+    def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
+        result = self.call_method(program, part.function if part else program.call_target, batch)
+        return program.with_io_types(result, batch, part, (lambda _: self.io_dtypes) if self.io_dtypes else None)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         needs_one_dtype = self.needs_one_dtype or torch.onnx.is_in_onnx_export()

@@ -26,15 +26,20 @@ FORMAT = 1
 
 def state_of(inside: Transformation) -> dict[str, object]:
     """The state to pickle."""
+    return settings_of(inside) | {"model": inside.program.model}
+
+
+def settings_of(inside: Transformation) -> dict[str, object]:
+    """The same without the model."""
     program, settings, view = inside.program, inside.program.settings, inside.edited and inside.edited.view
     example = program.example and program.example.map(copies.blank)
     return {
         "format": FORMAT,
-        "model": program.model,
         "method": program.method,
         "device": settings.device,
         "policy": files.render(document_of(settings.rulebook.policy)),
         "options": (settings.dtype, settings.enabled, settings.keep_io_types, settings.fullgraph),
+        "more options": {name: getattr(settings, name) for name in ("dynamic", "capture", "recompute")},
         "example": example and (example.args, example.kwargs),
         "frozen": program.weights.pickled(),
         "edit": view and (_records(view.graph), view.holder, view.can_run, view.code, view.modes),
@@ -48,7 +53,8 @@ def from_state(state: dict[str, Any]) -> Transformation:
             f"This module was saved in format {state['format']}, and this amp_fx reads {FORMAT}. Upgrade amp_fx."
         )
     weights = FrozenWeights(state["model"], *state["frozen"]) if state["frozen"] else Weights(state["model"])
-    settings = Settings(Rulebook(state["device"], Policy(files.parse(state["policy"]))), *state["options"])
+    rulebook, (dtype, *flags) = Rulebook(state["device"], Policy(files.parse(state["policy"]))), state["options"]
+    settings = Settings(*flags, **state.get("more options", {}), rulebook=rulebook, dtype=dtype)
     example = state["example"] and Batch(*state["example"]).map(Tensor.contiguous)
     edit = state["edit"] and View(_graph(state["edit"][0]), *state["edit"][1:])
     return Transformation(Program(weights, settings, state["method"], example), edit=edit)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from amp_fx.compat import dispatcher, exports, graphs, tensors
 from amp_fx.module.edited import Edited
-from amp_fx.module.program import Program
+from amp_fx.module.program import Part, Program
 from amp_fx.module.routes import Eager, Exported, Guarded, Route
 from amp_fx.module.views import GraphViews
 from amp_fx.passes.standalone import View
@@ -19,7 +19,8 @@ class Transformation:
     """Calls take `route`, unless the graph is edited or somebody is tracing them."""
 
     def __init__(self, program: Program, route: Route | None = None, edit: View | None = None) -> None:
-        self.program, self.views, self._route = program, GraphViews(program), route or Guarded()
+        self.program, self.views = program, GraphViews(program)
+        self._route = route or (Guarded() if program.settings.capture else Eager())
         self.edited = Edited(replace(edit, graph=graphs.copy_of(edit.graph)), self.views) if edit else None
 
     def route(self, compiler: object = None) -> Route:
@@ -31,12 +32,21 @@ class Transformation:
             return self._route if isinstance(self._route, Exported) else Exported()
         if graphs.traced_below_autocast() or tensors.in_func_transform():  # these need to see each operator
             return Eager(Showing.ORIGINAL_DTYPES)
-        return Guarded(compiler) if compiler and isinstance(self._route, Guarded) else self._route
+        is_default = isinstance(self._route, Guarded) or not self.program.settings.capture
+        return Guarded(compiler) if compiler and is_default else self._route
 
     @dispatcher.untraced
-    def call(self, batch: Batch, compiler: object = None) -> object:
-        """Run the program's own target."""
-        return self._finished(self.route(compiler).call(self.program, batch))
+    def call(self, batch: Batch, compiler: object = None, part: Part | None = None) -> object:
+        """Run the program's own target, or else `part`."""
+        return self._finished(self.route(compiler).call(self.program, batch, part))
+
+    @dispatcher.untraced
+    def call_around(self, function: Callable[..., object], batch: Batch) -> object:
+        """Run the Python that leads to a call, such as hooks, under the policy."""
+        if exports.is_tracing():  # the tracer is told of the call alone
+            return function(*batch.args, **batch.kwargs)
+        with self.program.running(has_graphs=False):
+            return function(*batch.args, **batch.kwargs)
 
     @dispatcher.untraced
     def call_method(self, method: Callable[..., object], batch: Batch) -> object:

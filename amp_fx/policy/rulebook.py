@@ -43,6 +43,13 @@ class Rulebook:
         """Whether eager autocast alone would do what this rulebook asks."""
         return self.policy == _own_policy(self.device)
 
+    @functools.cached_property
+    def needs_only_autocast(self) -> bool:
+        """Whether it asks for no more than regions around modules, so that no operator has to be intercepted."""
+        document = document_of(self.policy)
+        is_own_table = Policy(replace(document, overrides=())) == _own_policy(self.device)
+        return is_own_table and not any(each.ops for each in document.overrides)
+
     def verdict(self, op: Op, device: str, scope: Scope = ()) -> Verdict | None:
         """None means that `op` has no rule, though the operators that it calls may."""
         if operators.is_custom(op):  # its author can register a kernel at any time

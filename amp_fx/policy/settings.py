@@ -16,14 +16,34 @@ from amp_fx.support.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Settings:
+class Options:
+    """The keywords of `transform` that are flags."""
+
+    enabled: bool | None = True
+    keep_io_types: bool = False
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    capture: bool = True
+    recompute: bool = False
+
+    def check(self) -> None:
+        """Raise for a value that is no flag, and for flags that contradict each other."""
+        for name, flag in vars(self).items():
+            if not isinstance(flag, bool) and not (flag is None and name in ("enabled", "dynamic")):
+                raise ArgumentError(f"{name} must be True or False; got {flag!r}.")
+        for name in ("fullgraph", "recompute"):
+            if getattr(self, name) and not self.capture:
+                raise ArgumentError(
+                    f"capture=False runs with no graph, which {name}=True needs. Leave one of them out."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
     """How a model is to run: under which policy, in which low dtype, and with which options."""
 
     rulebook: Rulebook
     dtype: torch.dtype
-    enabled: bool | None = True
-    keep_io_types: bool = False
-    fullgraph: bool = False
 
     @property
     def device(self) -> str:
@@ -51,9 +71,11 @@ def settings_for(
     device: str | torch.device | None,
     dtype: torch.dtype | None,
     policy: PolicySource | None,
-    enabled: bool | None = True,
+    options: Options = Options(),
 ) -> Settings:
     """Check the arguments, and fill in those that were left out."""
+    options.check()
+    enabled = options.enabled
     if device is None:
         device = devices.infer_device(tensors_of(model, example))
     device = devices.device_type(device)
@@ -66,7 +88,7 @@ def settings_for(
             "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
             "Pass the unscripted model, or leave policy out."
         )
-    return Settings(rulebook, dtype, enabled)
+    return Settings(rulebook=rulebook, dtype=dtype, **vars(options))
 
 
 def tensors_of(model: nn.Module, example: Batch | None) -> list[torch.Tensor]:

@@ -55,6 +55,7 @@ class Call:
     casts: WeightCasts = field(default_factory=WeightCasts)
     scope: Scope = ()
     handler: Handler | None = None  # for tracers and observers, in place of simply following the policy
+    applications: tuple[int, ...] = ()  # the keys of the applied models whose modules are already in this call
 
 
 active: PerThread[Call] = PerThread()

@@ -22,7 +22,7 @@ from amp_fx.support.threads import PerThread
 _MARK = "amp_fx.override."  # annotates the nodes that are traced inside an override's modules
 
 # The device, the rule, the overrides and whether any is for operators, as values that Dynamo treats as constants.
-_Region = tuple[str, str, Scope, bool]
+Region = tuple[str, str, Scope, bool]
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,17 @@ def is_inside(rule: ModuleRule) -> bool:
 
 def inside(rule: ModuleRule, device: str, function: Callable[..., object]) -> Callable[..., object]:
     """`function`, as a call that the code of a module with this rule makes."""
-    region = _region(rule, device)
+    region = region_for(rule, device)
 
     def inside_module(*args: object, **kwargs: object) -> object:
         return _in_region(region, function, args, kwargs)
 
     return dispatcher.untraced(inside_module, callees=False)
+
+
+def overridden(module: nn.Module, name: str, method: Callable[..., object]) -> Callable[..., object]:
+    """`method` of `module`, under whichever rule is in force for it when it is called."""
+    return functools.partial(_call_overridden, module, name, False, method)
 
 
 def _wrap(module: nn.Module, name: str, found: Callable[..., object]) -> Callable[..., object]:
@@ -147,24 +152,30 @@ def _call_overridden(
     region = _region_of(id(module), name == "forward")
     if region is None:
         return inner(*args, **kwargs)
+    result = call_in(region, inner, *args, **kwargs)
+    return suspension.resumed_by(lambda step: _in_region(region, step, (), {}), result) if suspends else result
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def call_in(region: Region, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Call a module's method in its region."""
     if region[1] == Rule.FP32.value:
         args, kwargs = widened(args, region[0]), widened(kwargs, region[0])
-    if suspends:
-        return suspension.resumed_by(lambda step: _in_region(region, step, (), {}), inner(*args, **kwargs))
-    return _in_region(region, inner, args, kwargs)
+    return _in_region(region, method, args, kwargs)
 
 
 @graphs.constant_when_traced
 @dispatcher.untraced
-def _region_of(module_id: int, is_forward: bool) -> _Region | None:
+def _region_of(module_id: int, is_forward: bool) -> Region | None:
     if (found := (in_force.value or {}).get(module_id)) is None:
         return None
     rule = found[1]
     opens_region = is_forward or (rule.rule and not is_inside(rule))
-    return _region(rule, context.current().rulebook.device) if opens_region else None
+    return region_for(rule, context.current().rulebook.device) if opens_region else None
 
 
-def _region(rule: ModuleRule, device: str) -> _Region:
+def region_for(rule: ModuleRule, device: str) -> Region:
+    """The region of a module with this rule."""
     return (
         device,
         str(rule.rule or ""),
@@ -175,7 +186,7 @@ def _region(rule: ModuleRule, device: str) -> _Region:
 
 @functools.partial(dispatcher.untraced, callees=False)
 def _in_region(
-    region: _Region, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    region: Region, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
     device, rule, scope, has_operators = region
     with torch.autocast(device, enabled=rule == Rule.LOWER.value) if rule else contextlib.nullcontext():

@@ -1,6 +1,7 @@
 """Keeps the policy in force when a checkpoint that no graph holds is recomputed.
 
-PyTorch restores autocast for the recomputation, which is enough only for the device's own table.
+PyTorch restores autocast for the recomputation, which is enough only for the device's own table, and only where
+the modules would not start calls of their own, as those of an applied model do.
 """
 
 import contextlib
@@ -29,14 +30,14 @@ def _starting(start: Callable[..., object]) -> Callable[..., object]:
 
 def _resumable(function: Callable[..., object]) -> Callable[..., object]:
     call, overridden = context.active.value, module_regions.in_force.value or {}
-    if call is None or call.rulebook.is_native:
+    if call is None or (call.rulebook.is_native and not call.applications):
         return function
-    rulebook, scope = call.rulebook, call.scope
+    rulebook, scope, applications = call.rulebook, call.scope, call.applications
 
     def again(*args: object, **kwargs: object) -> object:
         if context.active.value is not None:
             return function(*args, **kwargs)
-        resumed = context.running(context.Call(rulebook, scope=scope), State.current())
+        resumed = context.running(context.Call(rulebook, scope=scope, applications=applications), State.current())
         with resumed, module_regions.applied(overridden), under_same_policy():
             return function(*args, **kwargs)
 

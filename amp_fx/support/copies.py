@@ -14,10 +14,13 @@ from torch import Tensor, nn
 
 from amp_fx.compat import modules, tensors
 from amp_fx.support.errors import AmpFxError, first_line
+from amp_fx.support.threads import PerThread
 
 Value = TypeVar("Value")
 
 _STANDS_FOR = "amp_fx_stands_for"
+
+copying: PerThread[nn.Module] = PerThread()  # the model in `copy_model`, whose copy is plain even if it is applied
 
 
 def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
@@ -36,10 +39,11 @@ def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
             model,
             [vars(each) for each in originals if _has_plain_attributes(each)],
         )  # such as the scales of a quantised parameter
-        try:
-            copied, attributes = copy.deepcopy(whole, memo.copy())
-        except Exception:
-            copied, attributes = copy.deepcopy(whole, memo | _shared(_uncopyable(whole, memo)))
+        with copying.set(model):
+            try:
+                copied, attributes = copy.deepcopy(whole, memo.copy())
+            except Exception:
+                copied, attributes = copy.deepcopy(whole, memo | _shared(_uncopyable(whole, memo)))
     for each, own in zip(filter(_has_plain_attributes, originals), attributes, strict=True):
         vars(memo[id(each)]).update(own)
     return copied
