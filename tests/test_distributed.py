@@ -42,6 +42,10 @@ def worker(rank, store):
         (DistributedDataParallel, lambda model: amp_fx.transform(DistributedDataParallel(model), "cpu")),
         (sharded, lambda model: sharded(amp_fx.transform(model, "cpu", example_inputs=torch.randn(4, 8)))),
         (sharded, lambda model: amp_fx.transform(sharded(model), "cpu", example_inputs=torch.randn(4, 8))),
+        (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.apply(model, "cpu"))),
+        (DistributedDataParallel, lambda model: amp_fx.apply(DistributedDataParallel(model), "cpu")),
+        (sharded, lambda model: sharded(amp_fx.apply(model, "cpu"))),
+        (sharded, lambda model: amp_fx.apply(sharded(model), "cpu")),
     ]
     for wrap, ours in orders:
         torch.manual_seed(0)

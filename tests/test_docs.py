@@ -45,7 +45,15 @@ def test_each_public_name_has_an_example_that_holds(name):
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(
+            path, id=path.stem, marks=[pytest.mark.pretrained] * ("from_pretrained" in path.read_text("utf-8"))
+        )
+        for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
+    ],
+)
 def test_notebook(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 import transformers as hf
-from oracle import FP16, assert_same, autocast_hits, eager, relative_error
+from oracle import FP16, assert_same, autocast_hits, eager, relative_error, run_python
 
 import amp_fx
 
@@ -51,7 +51,7 @@ def seq2seq(name):
 
 
 @torch.no_grad()
-def test_minilm_is_bit_equal_on_batches_of_other_sizes():
+def test_minilm_is_bit_equal_on_batches_of_other_sizes(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), hf.AutoModel.from_pretrained(name)
     first, *others = (
@@ -63,6 +63,17 @@ def test_minilm_is_bit_equal_on_batches_of_other_sizes():
     for batch in (first, *others):
         assert_same([mixed(**batch), frozen(**batch)], [eager(model)(**batch)] * 2)
     assert autocast_hits(lambda: frozen(**batch)) == 0 < autocast_hits(lambda: eager(model)(**batch))
+    cases = [(dict(batch), dict(eager(model)(**batch))) for batch in others]
+    torch.save((amp_fx.to_graph(frozen), cases), tmp_path / "graph.pt")
+    script = """
+        import sys, torch
+        sys.modules["amp_fx"] = sys.modules["transformers"] = None
+        torch.set_num_threads(1)
+        graph, cases = torch.load("graph.pt", weights_only=False)
+        for batch, expected in cases:
+            torch.testing.assert_close(graph(**batch), expected, rtol=0, atol=0)
+    """
+    run_python(script, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])

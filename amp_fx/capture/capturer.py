@@ -167,13 +167,14 @@ class Capturer:
         if is_entry:
             eager.watch(self._rulebook)
             dispatcher.allow_autocast(self._rulebook.device)
-        owner = frame.locals.get("self")
+        target = frame.locals.get("target") if is_entry else None
+        owner = next(iter(target.args), None) if isinstance(target, functools.partial) else frame.locals.get("self")
         paths = (path for path, module in self._weights.model.named_modules() if module is owner)
-        path = next(paths, attempt.path) if isinstance(owner, nn.Module) else attempt.path
+        path = next(paths, attempt.path) if isinstance(owner, nn.Module) and not is_entry else attempt.path
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
                 self._check_limit(frame.code, path)
-                tracing = mending.Tracing(whole, must_be_whole, self._fullgraph or _has_no_data(attempt.batch))
+                tracing = mending.Tracing(whole, must_be_whole, self._fullgraph or _has_no_data(attempt.batch), owner)
                 with _frame.set(Frame(path, attempt.batch if is_entry else None, tracing)):
                     outcome = frame.trace(tracing)
             except TraceFailure as failure:

@@ -13,6 +13,7 @@ from amp_fx.passes.lower import Lowered, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.runtime import context, module_regions
+from amp_fx.runtime.cache_writes import WideningWrites
 from amp_fx.runtime.weights import Weight, Weights
 from amp_fx.support import source
 
@@ -31,7 +32,7 @@ def trace(tracer: exports.Tracer, run: Callable[[], object], weights: Weights, n
     graph, site = tracer.graph, Site.current()
     with _widened(graph, weights) as stored:
         before = set(graph.nodes)
-        with exports.on_each_node(tracer, _stamp):
+        with exports.on_each_node(tracer, _stamp), WideningWrites():
             result = run()
     graphs.drop_metadata_assertions(node for node in graph.nodes if node not in before)
     new_nodes = [node for node in graph.nodes if node not in before]

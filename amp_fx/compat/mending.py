@@ -53,6 +53,7 @@ class Tracing:
     is_whole: bool = True  # a graph break is an error
     is_call: bool = False  # the graph would be all of a call, which can be made again if it fails
     serves_all_data: bool = False  # so libraries are told that they are traced
+    entered: object = None  # the module that the frame is already inside
     wanted: CodeType | None = None  # code that Dynamo must not pass over
     caught_at: list[traceback.FrameSummary] = field(default_factory=list)  # a kernel inside a `try` with an `except`
     context_values: dict[object, list[Variable]] = field(default_factory=dict)  # of context variables that are set
@@ -233,7 +234,8 @@ class Tracing:
         if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
             raise ScriptBreak(f"{getattr(module, 'original_name', 'it')} is a TorchScript module")
         own = vars(module)
-        if not self.serves_all_data and any(_is_compiled(own.get(name)) for name in ("forward", modules.CALL_OVERRIDE)):
+        is_compiled = any(_is_compiled(own.get(name)) for name in ("forward", modules.CALL_OVERRIDE))
+        if is_compiled and module is not self.entered and not self.serves_all_data:
             break_graph(_INNER_COMPILE)
         if graphs.has_own_graph(module):  # `recompile()` changes its class, which no guard watches
             install_guard(AttrSource(builder.source, "code").make_guard(GuardBuilder.EQUALS_MATCH))

@@ -18,6 +18,7 @@ from amp_fx.module import methods
 from amp_fx.module.links import LINK, link_of
 from amp_fx.module.program import Part, refuse_proxies
 from amp_fx.runtime import context, module_regions
+from amp_fx.runtime.cache_writes import WideningWrites
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import PerThread
@@ -171,7 +172,7 @@ def _in_regions(
         inner = functools.partial(module_regions.call_in, region, inner)
     if outermost is None:
         return inner(*args, **kwargs)
-    with torch.autocast(*outermost), fx.traceback.annotate({_EXPORTING: True}):
+    with torch.autocast(*outermost), fx.traceback.annotate({_EXPORTING: True}), WideningWrites():
         return inner(*args, **kwargs)
 
 
