@@ -38,6 +38,8 @@ def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
     frozen = with_program(mixed, program.variant(weights=weights))
     weights.separate(narrow=_learn_needs(inside_of(frozen)))
     inside_of(frozen).views.forget()
+    if program.example is not None and program.settings.capture and not weights.is_learning:
+        inside_of(frozen).program.preview(program.example)  # which makes the constants
     return frozen
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from amp_fx.compat import graphs, tensors
-from amp_fx.export import gradients, plain, portable, tracing
+from amp_fx.export import bindings, gradients, plain, portable, tracing
 from amp_fx.export.tracing import Shapes
 from amp_fx.passes import marks
 from amp_fx.report.steps import row_of
@@ -46,7 +46,7 @@ def to_graph(
     portable.anchor_to_inputs(module)
     portable.check_modes(module, trace.source.settings)
     _complete_meta(module, trace.source.model)
-    module.recompile()
+    bindings.use_in(module)
     return module
 
 

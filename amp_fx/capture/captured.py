@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture import origins
 from amp_fx.compat import dispatcher, dynamo, graphs, mending, modules, switches, tensors
+from amp_fx.compat.shortcuts import CompiledFrame
 from amp_fx.passes import marks, peephole
 from amp_fx.passes.lower import Traced, lower
 from amp_fx.passes.regions import Site
@@ -47,6 +49,8 @@ class Captured:
         self.root, self.is_whole = frame.root, frame.batch is not None
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
         self.changed_objects = dynamo.objects_with_side_effects()
+        self._module = module
+        self.frame: CompiledFrame | None = None  # if a call can go straight to it
         self._switches = switches.current()
         self.needs_grad = weights.needs_grad(examples)
         _name_modules(module, weights.model, frame.root)
@@ -65,16 +69,18 @@ class Captured:
         self.lowered = lower(traced, rulebook, form, constant_inputs=constant_inputs)
         self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
 
-    def run(self, inputs: Sequence[object], weights: Weights) -> Sequence[object]:
+    def run(
+        self, inputs: Sequence[object], weights: Weights, without_casting: AbstractContextManager[object]
+    ) -> Sequence[object]:
         """The outputs, computed with autocast off."""
-        lowered = self.lowered
+        lowered, inference = self.lowered, torch.is_inference_mode_enabled()
         try:
-            with dispatcher.without_casting():
+            with without_casting:
                 if (folding := lowered.folding) is not None:
                     inputs = [inputs[place] for place in folding.kept] + weights.constants(folding.recipe, inputs)
                 outputs = (self._compiled or lowered.function)(*inputs)
         except BaseException as error:
-            if torch.is_inference_mode_enabled() != lowered.site.inference:
+            if torch.is_inference_mode_enabled() != inference:
                 traceback.clear_frames(error.__traceback__)  # the graph's inference_mode ends with its variable
             torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
             switches.restore_attention(self._switches)
@@ -82,6 +88,15 @@ class Captured:
         if lowered.final_state is not lowered.site.state:
             lowered.final_state.install(over=lowered.site.state)
         return outputs  # type: ignore[return-value]
+
+    def allow_shortcut(self, outcome: dynamo.Outcome, scope: dict[str, object], weights: Weights) -> None:
+        """If a failed run changes nothing, so that it can be made again. `scope` has the frame's globals."""
+        lowered = self.lowered
+        is_plain = self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
+        if is_plain and not lowered.writes_to_inputs:
+            self.frame = CompiledFrame(
+                outcome, scope, lambda *inputs: self.run(inputs, weights, dispatcher.without_casting())
+            )
 
     def learn_result(self, outputs: Sequence[object], batch: Batch, result: object, *, left_traces: bool) -> None:
         """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""
@@ -103,11 +118,13 @@ class Captured:
     def _handed_to(self, backend: dynamo.Backend, examples: list[object], weights: Weights) -> Callable[..., object]:
         """Let the user's `torch.compile` backend compile the rewritten graph."""
         with dispatcher.without_casting():
-            if (folding := self.lowered.folding) is not None:
-                constants = map(dynamo.as_static_input, weights.constants(folding.recipe, examples))
-                examples = [*(examples[place] for place in folding.kept), *constants]
             peephole.drop_decided(self.lowered.body)
-            return backend(graphs.with_graph(self.lowered.owner, self.lowered.body), examples)
+            module = graphs.with_graph(self.lowered.owner, self.lowered.body)
+            if (folding := self.lowered.folding) is not None:
+                constants = list(map(dynamo.as_static_input, weights.constants(folding.recipe, examples)))
+                examples = [*(examples[place] for place in folding.kept), *constants]
+                module = dynamo.with_static_inputs(module, self._module, len(constants))
+            return backend(module, examples)
 
 
 def _signature(graph: fx.Graph, examples: list[object], model: nn.Module, batch: Batch | None) -> Signature:

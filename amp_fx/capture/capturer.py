@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
+from typing import NamedTuple
 
 import torch
 from torch import fx, nn
@@ -14,8 +16,9 @@ from torch import fx, nn
 from amp_fx.capture import idle_overrides, progress
 from amp_fx.capture.breaks import Breaks
 from amp_fx.capture.captured import Captured, Frame
-from amp_fx.compat import dispatcher, dynamo, graphs, guards, mending, tensors
+from amp_fx.compat import dispatcher, dynamo, graphs, guards, keys, mending, tensors
 from amp_fx.compat.failures import Cause, TraceFailure
+from amp_fx.compat.shortcuts import CompiledFrame
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.signature import Constant
 from amp_fx.policy.settings import Settings
@@ -23,17 +26,16 @@ from amp_fx.runtime import context, eager
 from amp_fx.runtime.weights import Weights
 from amp_fx.support import source
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError, TracingMismatch
+from amp_fx.support.errors import KERNEL_ERRORS, AmpFxError, TracingMismatch
 from amp_fx.support.threads import PerThread
 
 Target = Callable[..., object]
 
-_KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
 _MOST_FAILURES = 3  # after which it is not the inputs that a function fails on, but fake tensors
 
 
-@dataclass
+@dataclass(slots=True)
 class _Attempt:
     """One call of a module through Dynamo."""
 
@@ -43,9 +45,19 @@ class _Attempt:
     previewing: bool = False
     is_whole: bool = False
     hides_grad: bool = False  # the caller has grad on, but nothing is known to need it
+    inference: bool = field(default_factory=torch.is_inference_mode_enabled)  # Dynamo turns it off while it traces
     ran: Captured | None = None
     outputs: Sequence[object] | None = None  # kept only until the signature of `ran` is complete
-    undo: list[tuple[object, dict[str, object]]] = field(default_factory=list)
+    undo: Sequence[tuple[object, dict[str, object]]] = ()
+    disguise: keys.WithoutAutograd | None = None
+
+
+class Served(NamedTuple):
+    """A whole graph that has served a call, and the dispatch keys under which its guards held."""
+
+    path: str
+    frame: CompiledFrame
+    keys: keys.Keys
 
 
 class _Stop(BaseException):
@@ -62,24 +74,31 @@ _frame: PerThread[Frame] = PerThread()  # while Dynamo traces it
 
 def _call(target: Target, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if not torch.compiler.is_dynamo_compiling():  # Dynamo is switched off, or has passed over this frame
-        _stop_unless_real()
+        with _for_real():
+            return target(*args, **kwargs)
     return target(*args, **kwargs)
 
 
 @dispatcher.untraced
-def _stop_unless_real() -> None:
-    if (attempt := _attempt.value) is not None and (attempt.previewing or attempt.hides_grad):
+def _for_real() -> contextlib.AbstractContextManager[object]:
+    attempt = _attempt.value
+    if attempt is not None and (attempt.previewing or attempt.hides_grad):
         raise _Stop
+    return attempt.disguise.lifted(casting=True) if attempt and attempt.disguise else contextlib.nullcontext()
 
 
 class Capturer:
     """Each module is first asked for one whole graph. If that fails, nothing has run, and breaks are allowed."""
 
-    def __init__(self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool) -> None:
+    def __init__(
+        self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool, family: int
+    ) -> None:
         self._weights, self._rulebook, self._in_method = weights, settings.rulebook, in_method
         self._next_backend: dynamo.Backend | None
         self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
+        self.served: PerThread[Served] = PerThread()  # by the last call
+        self._dynamic, self._family = settings.dynamic, family
         self.graphs: list[Captured] = []
         self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
@@ -153,12 +172,17 @@ class Capturer:
     def _enter(self, attempt: _Attempt, target: Target, whole: bool) -> object:
         entry = self._entries.get((attempt.path, whole))
         if entry is None:
-            function = dynamo.fresh_copy(_call)
+            function = dynamo.fresh_copy(_call, f"{self._family} {attempt.path}")
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
         outer, _attempt.value, attempt.is_whole = _attempt.value, attempt, whole
         try:
-            return entry(target, attempt.batch.args, attempt.batch.kwargs)
+            if not whole or torch.is_grad_enabled() or self._next_backend:
+                attempt.disguise = None
+                return entry(target, attempt.batch.args, attempt.batch.kwargs)
+            attempt.disguise = keys.WithoutAutograd()
+            with attempt.disguise:
+                return entry(target, attempt.batch.args, attempt.batch.kwargs)
         finally:
             _attempt.value = outer
 
@@ -171,10 +195,17 @@ class Capturer:
         owner = next(iter(target.args), None) if isinstance(target, functools.partial) else frame.locals.get("self")
         paths = (path for path, module in self._weights.model.named_modules() if module is owner)
         path = next(paths, attempt.path) if isinstance(owner, nn.Module) and not is_entry else attempt.path
+        known, start = len(self.graphs), time.perf_counter()
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
                 self._check_limit(frame.code, path)
-                tracing = mending.Tracing(whole, must_be_whole, self._fullgraph or _has_no_data(attempt.batch), owner)
+                tracing = mending.Tracing(
+                    whole,
+                    must_be_whole,
+                    self._fullgraph or _has_no_data(attempt.batch),
+                    self._is_dynamic(attempt.batch),
+                    owner,
+                )
                 with _frame.set(Frame(path, attempt.batch if is_entry else None, tracing)):
                     outcome = frame.trace(tracing)
             except TraceFailure as failure:
@@ -190,9 +221,22 @@ class Capturer:
                     return frame.run_eagerly()
             else:
                 self._traces[frame.code] += dynamo.made_code(outcome)
+                if len(self.graphs) > known:
+                    name = path or type(self._weights.model).__name__
+                    progress.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
+                    if must_be_whole and dynamo.made_code(outcome):
+                        self.graphs[-1].allow_shortcut(outcome, globals(), self._weights)
                 return outcome
         self._untraceable.add(frame.code)
         return frame.run_eagerly()
+
+    def _is_dynamic(self, batch: Batch) -> bool | None:
+        """A method that passes an object around, such as a cache, is decoding, and no size will come twice."""
+        leaves = tensors.tree_leaves((batch.args, batch.kwargs))
+        is_decoding = self._in_method and any(
+            hasattr(each, "__dict__") and not callable(each) and not isinstance(each, torch.Tensor) for each in leaves
+        )
+        return True if self._dynamic is None and is_decoding and not self._next_backend else self._dynamic
 
     def _check_limit(self, code: CodeType, path: str) -> None:
         if self._traces[code] >= (limit := dynamo.recompile_limit(_RECOMPILE_LIMIT)):
@@ -222,9 +266,25 @@ class Capturer:
         idle_overrides.warn_of_modules(captured.lowered.graph, examples, self._weights.model)
         if is_first_whole and captured.lowered.site.state.enabled:
             idle_overrides.warn_of_operators(self._rulebook)
-        guards.drop_idle_hook_guards(captured.lowered.needs_grad)
+        if (
+            captured.lowered.needs_grad and not captured.lowered.site.grad
+        ):  # it turns grad on, which records only outside
+            guards.require_same(_in_inference_mode, "inference mode")
+        if (
+            not frame.tracing.is_call
+        ):  # where no new graph may be made, some versions of Dynamo try those of any backend
+            guards.require_same(_running_capturer, "the transformed module")
+        guards.drop_idle_hook_guards(captured.lowered.needs_grad, is_compiled=self._next_backend is not None)
         self.graphs.append(captured)
         return captured
+
+
+def _in_inference_mode() -> bool:
+    return torch.is_inference_mode_enabled() if _attempt.value is None else _attempt.value.inference
+
+
+def _running_capturer() -> int:
+    return id(_attempt.value and _attempt.value.capturer)
 
 
 def _has_no_data(batch: Batch) -> bool:
@@ -263,17 +323,26 @@ def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[
         raise _Stop
     if not attempt.previewing:
         try:
-            outputs = captured.run(inputs, weights)
-        except _KERNEL_ERRORS as error:
+            outputs = captured.run(
+                inputs,
+                weights,
+                attempt.disguise.lifted(casting=False) if attempt.disguise else dispatcher.without_casting(),
+            )
+        except KERNEL_ERRORS as error:
             if attempt.is_whole and not isinstance(error, AmpFxError) and not lowered.writes_to_inputs:
                 raise _Failed from None
             raise
+        if not attempt.is_whole and torch.is_grad_enabled():  # the graph may have turned it on
+            dispatcher.set_intercepting(True)
         if lowered.signature.result is None and captured.is_whole:
             attempt.ran, attempt.outputs = captured, outputs
+        elif captured.frame is not None and not attempt.hides_grad:
+            attempt.capturer.served.value = Served(attempt.path, captured.frame, keys.current())
         return outputs
     attempt.ran = captured
     if lowered.folding is not None:
-        weights.require(lowered.folding.recipe, inputs)
+        with attempt.disguise.lifted(casting=False) if attempt.disguise else contextlib.nullcontext():
+            weights.prepare(lowered.folding.recipe, inputs)
     if lowered.signature.result is not None or captured.changed_objects is None:
         raise _Stop
     # Dynamo can build the model's result from fake outputs, and leave no trace.

@@ -2,7 +2,7 @@
 
 Autocast works because its dispatch key sits above autograd, where it also sees the calls that a
 composite operator makes. We take a spare key just above autocast's. Nothing reaches our kernels
-unless a thread asks for it with `intercepting()`.
+unless a thread asks for it with `set_intercepting`.
 """
 
 import functools
@@ -33,12 +33,19 @@ _AUTOCAST_KEY_NAMES = {device: f"Autocast{device.upper()}" for device in _NAMED_
 _AUTOCAST_KEYS = functools.reduce(
     Keys.__or__, (Keys(_C._dispatch_key_parse(name)) for name in _AUTOCAST_KEY_NAMES.values())
 )
+_is_included, _is_excluded = _C._dispatch_tls_is_dispatch_key_included, _C._dispatch_tls_is_dispatch_key_excluded
+_set_included = _C._dispatch_tls_set_dispatch_key_included
 _SPARE_KEYS = Keys(_SPARE_KEY)
-_CASTING_KEYS = _AUTOCAST_KEYS | _SPARE_KEYS
+CASTING_KEYS = _AUTOCAST_KEYS | _SPARE_KEYS
 
 _libraries: dict[str, torch.library.Library] = {}
 _intercepted: set[str] = set()
 _registering = threading.Lock()
+
+
+def key_set(keys: Iterable[object]) -> Keys:
+    """These dispatch keys, as one set."""
+    return functools.reduce(Keys.__or__, map(Keys, keys))  # type: ignore[arg-type]
 
 
 def custom_backend() -> str:
@@ -120,7 +127,7 @@ def call_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def intercept(names: Iterable[str], kernel: Kernel) -> None:
-    """Send the overloads with these dispatcher names to `kernel`, in threads that are `intercepting()`."""
+    """Send the overloads with these dispatcher names to `kernel`, in threads that ask for it."""
     with _registering:
         if not _libraries:
             _libraries["_"] = torch.library.Library("_", "IMPL")
@@ -159,26 +166,36 @@ def _boxed(name: str, kernel: Kernel) -> Callable[..., Any]:
     return boxed
 
 
-def intercepting() -> AbstractContextManager[object]:
-    """Let this thread's operators reach the kernel given to `intercept`."""
-    return _Intercepting()
+def set_intercepting(enabled: bool) -> bool:
+    """Say whether this thread's operators reach the kernel given to `intercept`. Returns whether they did."""
+    before = _is_included(_SPARE_KEY)
+    if before != enabled:
+        _set_included(_SPARE_KEY, enabled)
+    return before
 
 
-class _Intercepting:
-    def __enter__(self) -> None:
-        self._included = _C._dispatch_tls_is_dispatch_key_included(_SPARE_KEY)
-        self._excluded = _C._dispatch_tls_is_dispatch_key_excluded(_SPARE_KEY)
-        _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, True)
-        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, False)
+def set_bypassing(enabled: bool) -> bool:
+    """Say whether they pass it by even so, as they do inside a graph. Returns whether they did."""
+    before = _is_excluded(_SPARE_KEY)
+    if before != enabled:
+        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, enabled)
+    return before
 
-    def __exit__(self, *exception: object) -> None:
-        _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, self._included)
-        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, self._excluded)
+
+def autocasting_devices() -> frozenset[str]:
+    """The devices for which autocast is on in this thread."""
+    return _devices_in(_C._dispatch_tls_local_exclude_set().raw_repr())
+
+
+@functools.cache
+def _devices_in(keys: int) -> frozenset[str]:
+    """Asking for each device takes ten times as long as reading the keys that say it."""
+    return frozenset(filter(torch.is_autocast_enabled, autocast_devices()))
 
 
 def without_casting() -> AbstractContextManager[object]:
     """Switch off autocast, for every device, and interception."""
-    return _C._ExcludeDispatchKeyGuard(_CASTING_KEYS)
+    return _C._ExcludeDispatchKeyGuard(CASTING_KEYS)
 
 
 def without_interception() -> AbstractContextManager[object]:

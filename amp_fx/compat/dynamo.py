@@ -24,13 +24,13 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
 from amp_fx.compat import mending, state, tensors
-from amp_fx.compat.dispatcher import Function
 from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.compat.patches import DYNAMO_SETTINGS
 from amp_fx.compat.state import State
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 
+Entry = Callable[..., object]
 Outcome = ConvertFrameReturn
 
 _SETTINGS = {name: value for name, (value, _) in DYNAMO_SETTINGS.items() if hasattr(torch._dynamo.config, name)}
@@ -40,7 +40,7 @@ _REFUSALS = (
     ConstraintViolationError, GuardOnDataDependentSymNode,
 )  # fmt: skip
 _DEFAULT_RECOMPILE_LIMIT = 8
-_unique = itertools.count()
+_unique = itertools.count(1000)
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Frame:
         """Compile the frame. If it must be whole, a graph break is a `TraceFailure`, as any other failure is."""
         whole = tracing.is_whole
         settings = _SETTINGS | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
+        if tracing.is_dynamic is False:
+            settings |= {"automatic_dynamic_shapes": False}
         tracing.wanted = self.code if self.code is _layer_code(self.locals.get("self")) else None
         try:
             with (
@@ -149,10 +151,10 @@ def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
     return [each.frame_summary() for each in owners if isinstance(each, InstructionTranslatorBase)]
 
 
-def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable[[Function], Function]:
+def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable[[Entry], Entry]:
     """A decorator like `torch.compile`, which asks `on_frame` what to do with each new frame."""
-    isolation = {"isolate_recompiles": True} if _can_isolate() else {}
-    context: Any = torch._dynamo.optimize(backend, **isolation)
+    can_isolate = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
+    context: Any = torch._dynamo.optimize(backend, **{"isolate_recompiles": True} if can_isolate else {})
     if not hasattr(context, "callback"):  # Dynamo is switched off in this process
         return context
     convert = context.callback
@@ -171,14 +173,10 @@ def one_at_a_time() -> contextlib.AbstractContextManager[object]:
     return torch._dynamo.convert_frame.compile_lock
 
 
-def _can_isolate() -> bool:
-    return hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
-
-
-def fresh_copy(function: Callable[..., object]) -> Callable[..., object]:
-    """The same function, but one of which Dynamo remembers nothing: no graphs, and no sizes."""
-    name = f"<amp_fx entry {next(_unique)}>"  # as a constant too, since equality of code ignores the file
-    code = function.__code__.replace(co_filename=name, co_consts=(*function.__code__.co_consts, name))
+def fresh_copy(function: Entry, name: str) -> Entry:
+    """The same function, with no graphs. Copies of one `name` share what Dynamo has learnt of changing sizes."""
+    constants = (*function.__code__.co_consts, next(_unique))  # since equality of code ignores the file
+    code = function.__code__.replace(co_filename=f"<amp_fx entry {name}>", co_consts=constants)
     return types.FunctionType(code, function.__globals__, function.__name__)
 
 
@@ -222,6 +220,18 @@ def as_static_input(value: object) -> object:
     mode = torch._guards.TracingContext.get().fake_mode
     assert mode is not None
     return tensors.tree_map_only(torch.Tensor, lambda each: mode.from_tensor(each, static_shapes=True), value)
+
+
+def with_static_inputs(module: fx.GraphModule, original: fx.GraphModule, count: int) -> fx.GraphModule:
+    """Tell a backend that the last `count` inputs keep their addresses, so that a CUDA graph need not copy them."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    for place, node in enumerate(inputs):
+        node._dynamo_source = getattr(node.meta.get("grapharg"), "source", None)
+        if place >= len(inputs) - count:
+            node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    module.meta |= original.meta
+    vars(module)["_param_name_to_source"] = {}
+    return module
 
 
 def backend_of(callback: Any) -> tuple[Backend, bool]:

@@ -22,15 +22,24 @@ def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[S
     output.guards.add(Guard(GlobalStateSource(), add))
 
 
+def require_same(find: Callable[[], object], wording: str) -> None:
+    """For a backend to call. Use the graph only where `find` gives what it gives now."""
+    expected = find()
+    require(InstructionTranslator.current_tx().output, lambda: find() == expected, (), wording)
+
+
 def value_at(source: Source, scope: Mapping[str, object]) -> object:
     """The real value behind a source, whose name is an expression over the frame's locals and globals."""
     return eval(source.name, {**guards._get_closure_vars(), **scope})
 
 
-def drop_idle_hook_guards(needs_grad: bool) -> None:
+def drop_idle_hook_guards(needs_grad: bool, *, is_compiled: bool) -> None:
     """For a backend to call. Dynamo watches six dictionaries in each module, of which inference needs two."""
     installed = InstructionTranslator.current_tx().output.guards.inner
     on_no_hooks = [each for each in installed if each.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+    for guard in [each for each in installed if each.create_fn is guards.GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
+        if not is_compiled:  # only a compiler puts saved-tensor hooks into a graph
+            installed.discard(guard)
     empty = {each.name for each in on_no_hooks}
     for guard in on_no_hooks:
         hooks, with_kwargs, _ = guard.name.rpartition("_with_kwargs")

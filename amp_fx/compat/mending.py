@@ -23,8 +23,9 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
+from torch.fx.experimental import _config as shapes_config
 
-from amp_fx.compat import branches, graphs, guards, handlers, libraries, modules, sizes, switches
+from amp_fx.compat import branches, graphs, guards, handlers, keys, libraries, modules, sizes, switches
 from amp_fx.compat.handlers import Handler
 from amp_fx.compat.patches import Patch
 from amp_fx.compat.state import State
@@ -53,9 +54,11 @@ class Tracing:
     is_whole: bool = True  # a graph break is an error
     is_call: bool = False  # the graph would be all of a call, which can be made again if it fails
     serves_all_data: bool = False  # so libraries are told that they are traced
+    is_dynamic: bool | None = None  # whether sizes are symbolic. None makes them so once they have changed
     entered: object = None  # the module that the frame is already inside
     wanted: CodeType | None = None  # code that Dynamo must not pass over
     caught_at: list[traceback.FrameSummary] = field(default_factory=list)  # a kernel inside a `try` with an `except`
+    failed_guards: list[str] = field(default_factory=list)  # those of the frame's earlier graphs
     context_values: dict[object, list[Variable]] = field(default_factory=dict)  # of context variables that are set
 
     @contextlib.contextmanager
@@ -70,6 +73,9 @@ class Tracing:
     def _substitutes(self) -> dict[Patch, Original]:
         always: dict[Patch, Original] = {
             Patch.STEP: self._step,
+            Patch.RUN: _with_keys_for_tracing,
+            Patch.DYNAMIC_SIZES: self._choose_sizes,
+            Patch.FAILED_GUARDS: self._note_failed_guards,
             Patch.CALL: self._call,
             Patch.VALUES: self._wrap,
             Patch.MODULES: self._wrap_module,
@@ -104,6 +110,10 @@ class Tracing:
         if self.serves_all_data:
             return kept
         return kept | dict.fromkeys(tracing_state_functions(), is_tracing) | {torch.compile: _breaking(_INNER_COMPILE)}
+
+    def _note_failed_guards(self, find: Original, *args: object, **kwargs: object) -> list[str]:
+        self.failed_guards = find(*args, **kwargs)
+        return self.failed_guards
 
     # Instructions
 
@@ -219,6 +229,12 @@ class Tracing:
 
     # Values
 
+    def _choose_sizes(self, choose: Original, *args: object, **kwargs: object) -> object:
+        if not self.is_dynamic:
+            return choose(*args, **kwargs)
+        with torch._dynamo.config.patch(assume_static_by_default=False), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return choose(*args, **kwargs)
+
     def _wrap(self, wrap: Original, builder: VariableBuilder, value: Any) -> Variable:
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and type(value).__name__ in _EXACT_NUMPY_TYPES:
@@ -282,6 +298,11 @@ def _numbers(value: Any) -> object:
     if isinstance(vars(value.realize()).get("items"), list):
         return list(map(_numbers, value.items))
     return value.evaluate_expr() if isinstance(value, SymNodeVariable) else value.as_python_constant()
+
+
+def _with_keys_for_tracing(run: Original, frame: Frame) -> None:
+    with keys.for_tracing():
+        run(frame)
 
 
 def _without_autocast(trace_backward: Original, *args: object, **kwargs: object) -> object:

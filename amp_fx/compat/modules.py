@@ -29,6 +29,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def source_of_submodule(names: list[str]) -> str:
+    """Code that reaches a submodule of `self` without `__getattr__`."""
+    return "self" + "".join(f"._modules[{name!r}]" for name in names)
+
+
 def children_of(module: nn.Module) -> Iterable[nn.Module | None]:
     """`children()`, fast."""
     return module._modules.values()

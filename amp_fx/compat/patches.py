@@ -60,6 +60,15 @@ class Patch(enum.Enum):
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
         "the eager paths of libraries ask about CUDA graphs, and use operators that fake tensors lack",
     )
+    RUN = (
+        "torch._dynamo.symbolic_convert:InstructionTranslator.run",
+        "tracing needs dispatch keys that the guards must not ask for",
+    )
+    DYNAMIC_SIZES = (
+        f"{_VARIABLES}.builder:_automatic_dynamic",
+        "Dynamo's own dynamic=True would make every number symbolic too, which slows each call",
+    )
+    FAILED_GUARDS = ("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons", "our log says them too")
     HANDLERS = (
         f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers",
         "libraries take other paths when told that they are traced; some operators would be split, and round twice",
@@ -155,6 +164,7 @@ DYNAMO_SETTINGS: dict[str, tuple[object, str]] = {
     "enable_dynamo_decompositions": (False, "a split operator rounds twice, and can overflow on the way"),
     "optimize_ddp": (False, "it would hand us the graph in pieces"),
     "skip_fwd_side_effects_in_bwd_under_checkpoint": (True, "or a checkpoint with a side effect is a break"),
+    "record_runtime_overhead": (False, "marking it for the profiler is a part of it"),
     "suppress_errors": (False, "an internal error must reach us"),
     "skip_guards_on_constant_func_defaults": (False, "a graph would outlive new defaults"),
     "skip_nnmodule_hook_guards": (False, "or a new hook"),

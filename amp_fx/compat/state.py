@@ -1,7 +1,7 @@
 """The autocast state of a thread, which PyTorch offers only piece by piece."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import torch
@@ -22,24 +22,23 @@ class State:
         """The state of the calling thread."""
         devices = dispatcher.autocast_devices()
         return State(
-            frozenset(filter(torch.is_autocast_enabled, devices)),
+            dispatcher.autocasting_devices(),
             tuple(zip(devices, map(torch.get_autocast_dtype, devices), strict=True)),
             torch.is_autocast_cache_enabled(),
         )
 
     def install(self, over: "State") -> None:
         """Make this the state of the calling thread, which is now `over`."""
-        for device in self.enabled ^ over.enabled:
-            torch.set_autocast_enabled(device, device in self.enabled)
+        _switch(over.enabled, self.enabled)
         if self.dtypes != over.dtypes:
             for device, dtype in self.dtypes:
                 torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_cache_enabled(self.cache)
 
     @contextlib.contextmanager
-    def installed(self, over: "State | None" = None) -> Iterator[None]:
-        """A region with this state, for all devices at once. `over` saves reading the current one again."""
-        outer = over or State.current()
+    def installed(self) -> Iterator[None]:
+        """A region with this state, for all devices at once."""
+        outer = State.current()
         self.install(over=outer)
         torch.autocast_increment_nesting()
         try:
@@ -69,6 +68,40 @@ class State:
 
     def __str__(self) -> str:
         return ", ".join(f"{each} {self.dtype(each)}" for each in sorted(self.enabled)).replace("torch.", "") or "off"
+
+
+class Block:
+    """`torch.autocast` for one device, with casting off for all others. If `enabled` is None, it changes nothing."""
+
+    __slots__ = ("_device", "_dtype", "_enabled", "_is_apart", "_outer")
+
+    def __init__(self, device: str, dtype: torch.dtype, enabled: bool | None) -> None:
+        self._device, self._dtype, self._enabled = device, dtype, enabled
+
+    def __enter__(self) -> None:
+        device, on, low = self._device, dispatcher.autocasting_devices(), torch.get_autocast_dtype(self._device)
+        self._outer = on, low, torch.is_autocast_cache_enabled()
+        is_nested = torch.autocast_increment_nesting() > 1
+        self._is_apart = is_nested and self._enabled is not None and low != self._dtype
+        if self._enabled is not None:
+            _switch(on, {device} if self._enabled else set())
+            torch.set_autocast_dtype(device, self._dtype)
+            torch.set_autocast_cache_enabled(True)
+        if self._is_apart:  # the cache does not tell dtypes apart
+            torch.clear_autocast_cache()
+
+    def __exit__(self, *exception: object) -> None:
+        on, low, cache = self._outer
+        if torch.autocast_decrement_nesting() == 0 or self._is_apart:
+            torch.clear_autocast_cache()
+        _switch(dispatcher.autocasting_devices(), on)
+        torch.set_autocast_dtype(self._device, low)
+        torch.set_autocast_cache_enabled(cache)
+
+
+def _switch(now: Set[str], wanted: Set[str]) -> None:
+    for device in now ^ wanted:
+        torch.set_autocast_enabled(device, device in wanted)
 
 
 def nesting() -> int:

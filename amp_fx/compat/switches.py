@@ -1,5 +1,6 @@
 """The switches of the whole process that can change what a call does, and that Dynamo does not watch."""
 
+import operator
 import types
 from collections.abc import Callable
 
@@ -26,7 +27,7 @@ Switches = list[object]
 
 def current() -> Switches:
     """Equal for as long as none of them changes."""
-    found = [flag() for flag in _FLAGS]
+    found = [*map(operator.call, _FLAGS)]
     found += _EINSUM.get("enabled"), _EINSUM.get("strategy")
     return [*found, *map(list, _HOOKS)] if any(_HOOKS) else found
 

@@ -16,7 +16,7 @@ from amp_fx.compat import dispatcher, graphs, modules, tensors
 from amp_fx.compat.overlay import ABSENT
 from amp_fx.module import methods
 from amp_fx.module.links import LINK, link_of
-from amp_fx.module.program import Part, refuse_proxies
+from amp_fx.module.program import Part
 from amp_fx.runtime import context, module_regions
 from amp_fx.runtime.cache_writes import WideningWrites
 from amp_fx.support.batches import Batch
@@ -112,13 +112,12 @@ def _start(
 
     @dispatcher.untraced
     def start() -> object:
-        refuse_proxies(args)
         application.follow_changes()
         function = application.inside.program.overriding(module, name, inner)
         with _hooked.set(None), methods.not_routing():
             if name != "forward" and not application.is_for(name):
                 return application.inside.call_method(function, batch)
-            return application.inside.call(batch, compiler, Part(application.path_of(module), function))
+            return application.inside.call(args, kwargs, compiler, Part(application.path_of(module), function))
 
     if not is_inside:
         return start

@@ -15,7 +15,7 @@ from amp_fx.compat import dispatcher, exports, graphs, modules
 from amp_fx.module import methods, storage
 from amp_fx.module.links import application_of
 from amp_fx.module.models import Function
-from amp_fx.module.program import Program, refuse_proxies
+from amp_fx.module.program import Program
 from amp_fx.module.routes import Route
 from amp_fx.module.transformation import Transformation
 from amp_fx.passes.standalone import HOLDER
@@ -236,19 +236,13 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             graphs.break_here("a transformed module captures its own graphs; compile it by itself")
-        return _call(self, args, kwargs, graphs.users_compiler())
+        return self._amp_fx.call(args, kwargs, graphs.users_compiler())
 
     if (signature := modules.signature_of(function)) is not None:
         name = "self_" if "self" in signature.parameters else "self"
         first = inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY)
         forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
     return dispatcher.untraced(forward, callees=False)
-
-
-@dispatcher.untraced
-def _call(mixed: MixedModule, args: tuple[object, ...], kwargs: dict[str, object], compiler: object) -> object:
-    refuse_proxies(args)
-    return mixed._amp_fx.call(Batch(args, kwargs), compiler)
 
 
 def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., object]) -> Callable[..., object]:

@@ -1,7 +1,8 @@
 """A model with its settings, and the graphs that have been captured of it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -12,8 +13,7 @@ from amp_fx.capture.breaks import Break
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
-from amp_fx.compat.state import State
-from amp_fx.module.links import link_of
+from amp_fx.module.links import LINK
 from amp_fx.module.models import Function
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomputation
@@ -30,6 +30,8 @@ if TYPE_CHECKING:  # these load Dynamo
 
 Dtypes = list[torch.dtype] | None
 
+_families = itertools.count(1)  # the variants of one program share what they learn of changing sizes
+
 
 class Part(NamedTuple):
     """The `forward` of one of the model's modules, which an applied model runs in place of the whole."""
@@ -42,13 +44,21 @@ class Program:
     """What every route needs to call the model of `weights`, or its `method`, in mixed precision."""
 
     def __init__(
-        self, weights: Weights, settings: Settings, method: str | None = None, example: Batch | None = None
+        self,
+        weights: Weights,
+        settings: Settings,
+        method: str | None = None,
+        example: Batch | None = None,
+        family: int = 0,
     ) -> None:
         self.weights, self.model, self.settings = weights, weights.model, settings
         self.method, self.example = method, example
         self.own_forward = vars(self.model).get(method or "forward")  # one that was put on the instance
         self.uses_onednn = bool(torch.backends.mkldnn.enabled)
         self._is_native = settings.rulebook.is_native
+        # Autocast knows neither other rules nor frozen weights.
+        self.intercepts_always = not (settings.rulebook.needs_only_autocast and weights.is_trainable)
+        self._family = family or next(_families)
         self._unsupported: list[Break] = []
         self.epoch = 0  # counts the times that all was forgotten
         self.refresh()
@@ -100,7 +110,9 @@ class Program:
         self, *, weights: Weights | None = None, settings: Settings | None = None, example: Batch | None = None
     ) -> "Program":
         """A program that has captured nothing, with other arguments."""
-        return Program(weights or self.weights, settings or self.settings, self.method, example or self.example)
+        return Program(
+            weights or self.weights, settings or self.settings, self.method, example or self.example, self._family
+        )
 
     def for_copy(self, model: nn.Module) -> "Program":
         """The same program for a copy of the model."""
@@ -133,7 +145,15 @@ class Program:
         found = (each for capturer in list(self._capturers.values()) for each in capturer.breaks.found)
         return [*self._unsupported, *dict.fromkeys(found)]
 
-    @contextlib.contextmanager
+    def blocks(self, showing: Showing = Showing.ORIGINAL) -> list[AbstractContextManager[object]]:
+        """What a call puts in place on the model and in torch, and guards therefore expect."""
+        blocks = [] if self.weights.is_trainable else [self.weights.showing(showing)]
+        if self._avoids_fast_path:
+            blocks.append(Patch.FAST_PATH.applied(lambda _: False))
+        if self._module_rules or module_regions.in_force.value:
+            blocks.append(module_regions.applied(self.overridden()))
+        return blocks
+
     def running(
         self,
         showing: Showing = Showing.ORIGINAL,
@@ -141,21 +161,17 @@ class Program:
         previewing: bool = False,
         handler: Handler | None = None,
         has_graphs: bool = True,
-    ) -> Iterator[None]:
+    ) -> context.Running:
         """The weights, the autocast state, the policy and the overrides of one call."""
-        caller, link = State.current(), link_of(self.model)
-        with self.weights.shown(showing), contextlib.ExitStack() as stack:
-            if self._avoids_fast_path:
-                stack.enter_context(Patch.FAST_PATH.applied(lambda _: False))
-            if (link or not self._is_native) and torch.is_grad_enabled():
-                stack.enter_context(recomputation.under_same_policy())
-                # Or `autograd.grad` inside forward would run on a device's thread, which knows of no call.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if self._module_rules or module_regions.in_force.value:
-                stack.enter_context(module_regions.applied(self.overridden()))
-            call = Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
-            with context.running(call, self.settings.state(caller, previewing=previewing), caller):
-                yield
+        link, grad, blocks = vars(self.model).get(LINK), torch.is_grad_enabled(), self.blocks(showing)
+        if grad and (link or not self._is_native):
+            blocks.append(recomputation.under_same_policy())
+        if grad and not self._is_native:  # or `autograd.grad` inside forward would run on a device's thread
+            blocks.append(torch.autograd.set_multithreading_enabled(False))
+        blocks.append(self.settings.block(previewing=previewing))
+        call = Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
+        # A weight that graphs and Python both use must have one cast, for its gradients to add up as in eager.
+        return context.Running(call, blocks, self.intercepts_always or handler is not None or (has_graphs and grad))
 
     def capturer(self, compiler: object = None, *, in_method: bool = False) -> "Capturer | None":
         """What captures for the `torch.compile` of this `compiler`. None if this version of torch allows no capture."""
@@ -168,7 +184,7 @@ class Program:
             return None
         from amp_fx.capture.capturer import Capturer
 
-        made = Capturer(self.weights, self.settings, compiler, in_method)
+        made = Capturer(self.weights, self.settings, compiler, in_method, self._family)
         return self._capturers.setdefault((compiler, in_method), made)
 
     @dispatcher.untraced
@@ -183,6 +199,11 @@ class Program:
         """The one graph for this call, if there is one. Nothing is run."""
         found = self.preview(batch)
         return None if isinstance(found, TraceFailure) else found
+
+    def needs_only_its_graph(self) -> bool:
+        """Whether a call that is made now has nothing to do after its graph, nor an edit to look for before."""
+        has_history = torch.is_grad_enabled() and not self.weights.is_trainable
+        return not (self.settings.keep_io_types or self.weights.is_learning or has_history or self._flat_forward)
 
     def learn_from(self, batch: Batch, part: Part | None = None) -> None:
         """Before a call, keep its arguments as the example, unless they hold objects that may be large or change."""
@@ -201,7 +222,7 @@ class Program:
     def fp32_dtypes(self, batch: Batch) -> Dtypes:
         """The dtypes of what the model returns with casting off, if a capture can tell."""
         plain = Settings(rulebook=self.settings.rulebook, dtype=self.settings.dtype, enabled=False)
-        with self.weights.shown(Showing.ORIGINAL):
+        with self.weights.showing(Showing.ORIGINAL):
             found = self.variant(weights=Weights(self.model), settings=plain).whole_graph(batch)
         result = found and found.lowered.signature.result
         return result.dtypes if result else None

@@ -65,7 +65,14 @@ class Guarded:
         """The method runs as Python, and each module that it calls as graphs."""
         if (capturer := program.capturer(self.compiler, in_method=True)) is None:
             return Eager().call_method(program, method, batch)
-        with program.running(), methods.routing(program.model, capturer.run):
+
+        def call_module(path: str, target: methods.Target, batch: Batch) -> object:
+            if not program.intercepts_always:  # a method such as `generate` turns grad off only after it has begun
+                dispatcher.set_intercepting(torch.is_grad_enabled())
+                torch.clear_autocast_cache()  # which, unlike our casts, would miss a write to a weight
+            return capturer.run(path, target, batch)
+
+        with program.running(), methods.routing(program.model, call_module):
             result = method(*batch.args, **batch.kwargs)
         return program.finish(result)
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from amp_fx.compat import dispatcher, exports, graphs, tensors
+from amp_fx.compat import dispatcher, exports, graphs, keys, tensors
 from amp_fx.module.edited import Edited
-from amp_fx.module.program import Part, Program
+from amp_fx.module.program import Part, Program, refuse_proxies
 from amp_fx.module.routes import Eager, Exported, Guarded, Route
+from amp_fx.module.shortcut import MISS, Shortcut
 from amp_fx.module.views import GraphViews
 from amp_fx.passes.standalone import View
 from amp_fx.runtime import suspension
@@ -21,6 +22,7 @@ class Transformation:
     def __init__(self, program: Program, route: Route | None = None, edit: View | None = None) -> None:
         self.program, self.views = program, GraphViews(program)
         self._route = route or (Guarded() if program.settings.capture else Eager())
+        self._shortcuts: dict[str, Shortcut] = {}  # by the path of the module
         self.edited = Edited(replace(edit, graph=graphs.copy_of(edit.graph)), self.views) if edit else None
 
     def route(self, compiler: object = None) -> Route:
@@ -36,9 +38,23 @@ class Transformation:
         return Guarded(compiler) if compiler and is_default else self._route
 
     @dispatcher.untraced
-    def call(self, batch: Batch, compiler: object = None, part: Part | None = None) -> object:
+    def call(
+        self, args: tuple[object, ...], kwargs: dict[str, object], compiler: object, part: Part | None = None
+    ) -> object:
         """Run the program's own target, or else `part`."""
-        return self._finished(self.route(compiler).call(self.program, batch, part))
+        path = part.path if part else ""
+        shortcut = None if compiler else self._shortcuts.get(path)
+        if shortcut and (result := shortcut.call(part and part.function, args, kwargs)) is not MISS:
+            return result
+        refuse_proxies(args)
+        route, program = self.route(compiler), self.program
+        if not isinstance(route, Guarded) or (capturer := program.capturer(route.compiler)) is None:
+            return self._finished(route.call(program, Batch(args, kwargs), part))
+        capturer.served.value, caller = None, keys.current()
+        result = self._finished(route.call(program, Batch(args, kwargs), part))
+        if (served := capturer.served.value) is not None and served.path == path and program.needs_only_its_graph():
+            self._shortcuts[path] = Shortcut(program, served, caller)
+        return result
 
     @dispatcher.untraced
     def call_around(self, function: Callable[..., object], batch: Batch) -> object:
@@ -62,6 +78,7 @@ class Transformation:
     def compile(self, compiler: object) -> None:
         """Hand each graph to this compiler from now on."""
         self._route = Guarded(compiler)
+        self._shortcuts.clear()
 
     def view(self) -> View:
         """What the module shows as its graph."""
@@ -71,4 +88,5 @@ class Transformation:
         """Let calls run the last graph that was shown and then changed. Returns what is shown now."""
         changed = [each for each in (*self.views.shown, self.view()) if each.is_changed]
         self.edited = Edited(changed[-1], self.views) if changed else None
+        self._shortcuts.clear()
         return self.view()

@@ -104,7 +104,7 @@ def _constants(lowered: Lowered, weights: Weights) -> list[object] | None:
     origins = [each.origin for each in lowered.signature.inputs]
     if lowered.folding is None or any(origins[place] is None for place in lowered.folding.recipe.places):
         return None
-    with weights.shown(Showing.ORIGINAL), dispatcher.without_casting(), tensors.no_modes():
+    with weights.showing(Showing.ORIGINAL), dispatcher.without_casting(), tensors.no_modes():
         inputs = [
             graphs.attribute(weights.model, each.name) if isinstance(each, Attribute) else getattr(each, "value", None)
             for each in origins

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from amp_fx.compat.state import State
+from amp_fx.compat.state import Block, State
 from amp_fx.policy.policy import Policy, PolicySource
 from amp_fx.policy.rulebook import Rulebook, default_policy
 from amp_fx.support import devices
@@ -50,19 +50,23 @@ class Settings(Options):
         """The type of device whose tensors are cast."""
         return self.rulebook.device
 
-    def state(self, caller: State | None = None, *, previewing: bool = False) -> State:
-        """The state in which the model starts. A preview for `enabled=None` shows the casts."""
-        caller = caller or State.current()
-        if self.enabled is None and (self.device in caller.enabled or not previewing):
-            return caller
-        return _inside(caller.dtypes, self.device, self.dtype, self.enabled is not False)
+    def block(self, *, previewing: bool = False) -> Block:
+        """The autocast block in which the model starts. A preview for `enabled=None` shows the casts."""
+        device, dtype, enabled = self._block
+        if previewing and enabled is None and not torch.is_autocast_enabled(device):
+            enabled = True
+        return Block(device, dtype, enabled)
 
+    @functools.cached_property
+    def _block(self) -> tuple[str, torch.dtype, bool | None]:
+        if torch.amp.is_autocast_available(self.device):
+            return self.device, self.dtype, self.enabled
+        return "cpu", torch.bfloat16, False
 
-@functools.cache
-def _inside(dtypes: tuple[tuple[str, torch.dtype], ...], device: str, dtype: torch.dtype, enabled: bool) -> State:
-    return State(frozenset(), dtypes, cache=True).enter(
-        device, dtype, enabled and torch.amp.is_autocast_available(device)
-    )
+    def state(self, *, previewing: bool = False) -> State:
+        """The state inside that block."""
+        with self.block(previewing=previewing):
+            return State.current()
 
 
 def settings_for(

@@ -1,7 +1,7 @@
 """What the dispatcher's kernel needs to know of the call that is running on its thread."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
@@ -36,6 +36,12 @@ class WeightCasts:
         """Cast each weight again at its next use."""
         self._casts.clear()
 
+    def renew(self) -> None:
+        """After the weights were written to, bring the casts up to date where they are."""
+        for key, (weight, _, cast) in self._casts.items():
+            cast.detach().copy_(weight.detach())
+            self._casts[key] = (weight, tensors.version(weight), cast)
+
     def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
         key, version = (id(weight), dtype), tensors.version(weight)
@@ -47,7 +53,7 @@ class WeightCasts:
         return entry[2]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """One call of a transformed model."""
 
@@ -67,15 +73,45 @@ def current() -> Call:
     return active.value
 
 
-@contextlib.contextmanager
-def running(call: Call, state: State, caller: State | None = None) -> Iterator[None]:
+class Running:
+    """Runs Python in `blocks`, which set autocast, and under the policy of `call`."""
+
+    __slots__ = ("_blocks", "_call", "_intercepts", "_outer")
+
+    def __init__(self, call: Call, blocks: Sequence[AbstractContextManager[object]], intercepts: bool = True) -> None:
+        self._call, self._blocks, self._intercepts = call, blocks, intercepts
+
+    def __enter__(self) -> None:
+        enter(self._blocks)
+        intercepted, bypassed = dispatcher.set_intercepting(self._intercepts), dispatcher.set_bypassing(False)
+        self._outer = active.value, torch.is_grad_enabled(), intercepted, bypassed
+        active.value = self._call
+
+    def __exit__(self, error: object, *rest: object) -> None:
+        active.value, grad, intercepted, bypassed = self._outer
+        dispatcher.set_intercepting(intercepted)
+        dispatcher.set_bypassing(bypassed)
+        if error is not None:
+            torch.set_grad_enabled(grad)  # a graph has no `finally` around its no_grad blocks
+        leave(self._blocks)
+
+
+def enter(blocks: Sequence[AbstractContextManager[object]]) -> None:
+    """Enter all or none. An `ExitStack` takes as long as a small model."""
+    for count, block in enumerate(blocks):
+        try:
+            block.__enter__()
+        except BaseException:
+            leave(blocks[:count])
+            raise
+
+
+def leave(blocks: Sequence[AbstractContextManager[object]]) -> None:
+    """The opposite of `enter`."""
+    for block in reversed(blocks):
+        block.__exit__(None, None, None)
+
+
+def running(call: Call, state: State) -> Running:
     """Run Python with autocast in `state`, under the policy of `call`. The caller's state comes back."""
-    grad, outer, active.value = torch.is_grad_enabled(), active.value, call
-    try:
-        with state.installed(over=caller), dispatcher.intercepting():
-            yield
-    except BaseException:
-        torch.set_grad_enabled(grad)  # a graph has no `finally` around its no_grad blocks
-        raise
-    finally:
-        active.value = outer
+    return Running(call, [state.installed()])

@@ -6,14 +6,15 @@ a tensor with the old metadata and no memory.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import graphs, modules, tensors
+from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.compat.overlay import Overlay
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
@@ -28,6 +29,28 @@ class _Constants:
     watched: list[Tensor]  # the weights after a write to which `values` are stale
     versions: list[int]
     values: tuple[list[object], list[object]]  # outside inference mode, and in it, where no cast requires grad
+    evaluate: Callable[[], list[object]]
+
+
+@dataclass(slots=True)
+class _Shown:
+    turns: Turns[Showing]
+    showing: Showing
+    overlay_for: Callable[[Showing], Overlay]
+    overlay: Overlay = field(init=False)
+
+    def __enter__(self) -> None:
+        turn = self.turns.enter(self.showing)
+        try:
+            self.overlay = self.overlay_for(turn)
+        except BaseException:
+            self.turns.leave()
+            raise
+        self.overlay.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self.overlay.__exit__()
+        self.turns.leave()
 
 
 class FrozenWeights(Weights, WeightCasts):
@@ -79,12 +102,12 @@ class FrozenWeights(Weights, WeightCasts):
 
     # What the model's Python sees
 
-    @contextlib.contextmanager
-    def shown(self, showing: Showing) -> Iterator[None]:
-        with self._turns.take(showing) as turn, self._overlays.get(turn) or self._overlay(turn):
-            yield
+    def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
+        return _Shown(self._turns, showing, self._overlay)
 
     def _overlay(self, showing: Showing) -> Overlay:
+        if (found := self._overlays.get(showing)) is not None:
+            return found
         with self._lock, torch.inference_mode(False), tensors.no_modes():
             if showing not in self._overlays:
                 shown = {weight: self._stand_in(weight, showing) for weight in set(self._named.values())}
@@ -120,7 +143,19 @@ class FrozenWeights(Weights, WeightCasts):
             try:
                 return change()
             finally:
-                self._refresh()
+                is_in_place = all(holder.get(key) is self._named[name].stored for name, holder, key in self._slots)
+                self.renew() if is_in_place and convert is None else self._refresh()
+
+    def renew(self) -> None:
+        """A CUDA graph holds the addresses of the casts and constants, and never asks for them again."""
+        with torch.inference_mode(False), torch.no_grad(), dispatcher.without_casting():
+            super().renew()
+            for found in self._constants.values():
+                pairs = zip(*map(tensors.tensors_in, (found.values[1], found.evaluate())), strict=True)
+                for old, new in pairs:
+                    if not tensors.share_memory(new, old):
+                        old.untyped_storage().copy_(new.untyped_storage())
+                found.versions[:] = tensors.versions(found.watched)
 
     # Gradients
 
@@ -165,7 +200,14 @@ class FrozenWeights(Weights, WeightCasts):
         others = {place for place in lasting if place in inputs and not inputs[place].requires_grad}
         return [place for place, each in inputs.items() if self.holds(each) or place in others]
 
-    def require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
+    def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
+        if self.is_learning:
+            self._require(recipe, inputs)
+        else:
+            with dispatcher.without_casting():
+                self.constants(recipe, inputs)
+
+    def _require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
         for place, dtype in zip(recipe.places, recipe.needs, strict=True):
             if (weight := self._weights.get(id(inputs[place]))) is not None:
                 weight.require(dtype)
@@ -176,10 +218,12 @@ class FrozenWeights(Weights, WeightCasts):
         found = self._constants.get(key)
         if found is not None and tensors.versions(found.watched) == found.versions:
             return found.values[torch.is_inference_mode_enabled()]
-        self.require(recipe, inputs)
+        if switches.is_recording():
+            raise AmpFxError("This frozen module has constants to compute. Call it once before the CUDA graph records.")
+        self._require(recipe, inputs)
         stored = [self.readable(each) for each in given if isinstance(each, Tensor)]
         with torch.inference_mode(False), torch.no_grad():
-            made = recipe.evaluate(None, self, *stored)
+            made = (evaluate := functools.partial(recipe.evaluate, None, self, *stored))()
             values = (list(map(_tracked, made, recipe.tracked)), made)
         copied = {
             place
@@ -191,7 +235,7 @@ class FrozenWeights(Weights, WeightCasts):
             self._constants.pop(self._latest.get(recipe), None)
             self._latest[recipe] = key
         watched = [stored[place] for place in copied]
-        self._constants[key] = _Constants(given, watched, tensors.versions(watched), values)
+        self._constants[key] = _Constants(given, watched, tensors.versions(watched), values, evaluate)
         return values[torch.is_inference_mode_enabled()]
 
     def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:

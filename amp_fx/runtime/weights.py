@@ -16,7 +16,7 @@ Outcome = TypeVar("Outcome")
 Originals = dict[str, tuple[torch.dtype, bool]]  # the dtype and requires_grad that each tensor had, by name
 
 
-class Showing(enum.Enum):
+class Showing(enum.IntEnum):
     """What the model's Python finds in place of its frozen weights."""
 
     STORED = enum.auto()
@@ -91,7 +91,7 @@ class Weights:
         """The casts for one call."""
         return WeightCasts()
 
-    def shown(self, showing: Showing) -> contextlib.AbstractContextManager[None]:
+    def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
         """The block in which the model runs."""
         return contextlib.nullcontext()
 
@@ -115,8 +115,8 @@ class Weights:
         """Which of a graph's `inputs` to fold, if it is to be folded. Those at `lasting` are the same in each call."""
         return None
 
-    def require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
-        """Record how a graph reads its weights."""
+    def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
+        """Get ready to run a folded graph on these inputs."""
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
         """The constants of a folded graph, for these inputs."""

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)  # what PyTorch's operators raise
+
 
 class AmpFxError(RuntimeError):
     """The base of every error that amp_fx raises. One about a bad argument is a `ValueError` too.

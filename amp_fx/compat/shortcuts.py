@@ -1,0 +1,27 @@
+"""A frame that Dynamo has compiled, run without Dynamo: its guards are checked, and its code is called."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class CompiledFrame:
+    """`function` takes the frame's arguments, and calls `graph` where Dynamo's code calls the backend's result."""
+
+    def __init__(self, outcome: Any, scope: dict[str, object], graph: Callable[..., object]) -> None:
+        code, self._guards = outcome.guarded_code.code, outcome.guarded_code.guard_manager
+        calls = {name: graph for name in code.co_names if name.startswith("__compiled_fn")}
+        self.function = types.FunctionType(
+            code,
+            {name: scope[name] for name in code.co_names if name in scope}
+            | calls
+            | {"__builtins__": scope["__builtins__"]},
+        )
+        self._check, self._frames = self._guards.root.check, torch._dynamo.eval_frame
+
+    def holds(self, variables: dict[str, object]) -> bool:
+        """Whether Dynamo would run this code for a frame with these variables."""
+        is_cached = self._guards.cache_entry is not None  # until a reset, or the death of an object that is guarded
+        return is_cached and self._frames._stance.stance != "force_eager" and self._check(variables)

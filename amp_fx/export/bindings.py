@@ -1,0 +1,69 @@
+"""Faster code for a plain graph. Its nodes stay aten operators, and its code reaches them through Python's bindings.
+
+A call through `torch.ops` costs three times as much as one of a binding, and each step of `self.a.b.weight` a failed
+lookup. Together they take longer than the kernels of a small model.
+"""
+
+import re
+
+from torch import fx
+
+from amp_fx.compat import graphs, modules
+from amp_fx.passes import marks
+
+# Bindings that take the arguments of these overloads, in the same order and under the same names.
+_FUNCTIONAL = "gelu|linear|scaled_dot_product_attention"
+_FUNCTIONS = "batch_norm|bmm|cat|conv1d|conv2d|dropout|embedding|layer_norm|matmul|mm|stack"
+_METHODS = {
+    "default": "contiguous|cos|expand|gather|neg|permute|relu|reshape|rsqrt|sigmoid|sin|tanh|unsqueeze|view",
+    "Tensor": "add|div|mul|sub",
+    "int": "select|softmax|transpose",
+    "Scalar": "ge",
+    "dim": "mean",
+    "Tensor_Scalar": "pow",
+}
+
+_ATEN, _NODE = r"torch\.ops\.aten\.", r"([A-Za-z_]\w*)"
+_SPELLINGS = [
+    (re.compile(pattern), spelling)
+    for pattern, spelling in [
+        (rf"{_ATEN}dropout\.default\({_NODE}, [\d.]+, False\)", r"\1"),
+        (rf"{_ATEN}alias\.default\({_NODE}\)", r"\1[...]"),
+        (rf"{_ATEN}sym_size\.int\({_NODE}, ", r"\1.size("),
+        (rf"{_ATEN}to\.dtype_layout\({_NODE}, device = {_NODE}\)", r"\1.to(\2)"),
+        (rf"{_ATEN}({_FUNCTIONAL})\.default\(", r"torch.nn.functional.\1("),
+        (rf"{_ATEN}({_FUNCTIONS})\.default\(", r"torch.\1("),
+        *((rf"{_ATEN}({names})\.{overload}\({_NODE}(?:, |(?=\)))", r"\2.\1(") for overload, names in _METHODS.items()),
+        # A tracer's proxy is not True, so it still meets the check.
+        (r"(torch\.\w+)\((amp_check\w*), (?=['\"])", r"\2 is True or \1(\2, "),
+    ]
+]
+_CASTS = [
+    (re.compile(rf"{_ATEN}_to_copy\.default\({_NODE}, dtype = torch\.{dtype}\)"), rf"\1.{method}()")
+    for dtype, method in (("float16", "half"), ("bfloat16", "bfloat16"), ("float32", "float"))
+]
+_ATTRIBUTE = re.compile(r'(?:getattr\()*self(?:\.\w+|, "\w+"\))+(?=;|$)')
+
+
+def use_in(module: fx.GraphModule) -> None:
+    """Generate the code of `module` in this way from now on."""
+    paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
+    # A copy in the same dtype is no conversion, and must stay a copy.
+    copies = module.graph.find_nodes(op="call_function", target=graphs.TO_COPY)
+    casts = {node.name for node in copies if marks.conversion_of(node)}
+    module.graph.on_generate_code(lambda _: lambda body: [_faster(line, paths, casts) for line in body])
+    module.recompile()
+
+
+def _faster(line: str, module_paths: set[str], casts: set[str]) -> str:
+    name, equals, value = line.partition(" = ")
+    if not name.isidentifier():
+        return line
+    if found := _ATTRIBUTE.match(value):
+        *parents, leaf = re.findall(r"\w+", found[0].partition("self")[2])
+        if ".".join(parents) in module_paths and leaf.isidentifier():
+            return f"{name} = {modules.source_of_submodule(parents)}.{leaf}{value[found.end() :]}"
+    for pattern, spelling in (*_SPELLINGS, *(_CASTS if name in casts else ())):
+        if found := pattern.match(value):
+            return name + equals + found.expand(spelling) + value[found.end() :]
+    return line

@@ -1,0 +1,202 @@
+"""How often a module stalls to capture, and the ways not to."""
+
+import copy
+import logging
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from oracle import BF16, FP16, FP32, Model, assert_same, autocast, eager, mlp, observed, transform
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from toy_models import SMALL
+
+import amp_fx
+
+CPU = amp_fx.Policy.load("cpu")
+
+
+@pytest.fixture
+def captures(caplog):
+    """The messages that were logged since the last time that it was called."""
+    caplog.set_level(logging.INFO, "amp_fx")
+
+    def since():
+        messages = [each.getMessage() for each in caplog.records if each.name == "amp_fx"]
+        caplog.clear()
+        return messages
+
+    return since
+
+
+def python_kernels(call):
+    frames = []
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return frames.count("_kernel")
+
+
+def llama():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=99, pad_token_id=0, **SMALL | {"num_hidden_layers": 1})).eval()
+
+
+def test_each_capture_is_logged_with_the_guard_that_failed(captures):
+    mixed = amp_fx.transform(mlp(), "cpu")
+    for rows in (2, 2, 3, 4):
+        mixed(torch.ones(rows, 8))
+    first, second = captures()
+    assert first.startswith("captured Sequential in ") and "size mismatch" in second and "size" not in first
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(True, 1), (None, 2), (False, 3)])
+def test_dynamic(dynamic, count, captures):
+    model = mlp()
+    mixed = amp_fx.transform(model, "cpu", dynamic=dynamic)
+    for shape in [(8, 8, 8), (3, 5, 8), (4, 2, 8)]:
+        assert_same(mixed(x := torch.randn(shape)), eager(model)(x))
+    assert len(captures()) == count
+
+
+def test_no_grad_and_inference_mode_share_a_graph(captures):
+    model = mlp().eval()
+    mixed = amp_fx.transform(model, "cpu")
+    for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode) * 2:
+        with mode():
+            x = torch.randn(2, 3, 8).transpose(0, 1)
+            result = mixed(x)
+            assert_same(result, eager(model)(x))
+            assert result.is_inference() == (mode is torch.inference_mode)
+    assert len(captures()) == 1
+
+
+def test_but_not_one_that_turns_grad_on():
+    model, x = Model(torch.enable_grad()(lambda m, x: m.net(x)), net=mlp()), torch.randn(2, 8)
+    mixed = amp_fx.transform(model, "cpu")
+    for mode in (torch.no_grad, torch.inference_mode) * 3:
+        with mode():
+            assert mixed(x).requires_grad == eager(model)(x).requires_grad
+
+
+def test_a_size_that_has_changed_is_dynamic_in_other_modes_and_when_frozen(captures):
+    mixed = amp_fx.transform(mlp().eval(), "cpu")
+    for rows in (2, 3):
+        mixed(torch.ones(rows, 8))
+    captures()
+    with torch.no_grad():
+        for module in (mixed, amp_fx.freeze(mixed)):
+            for rows in (4, 5, 6):
+                module(torch.ones(rows, 8))
+    assert len(captures()) == 2
+
+
+def test_decoding_takes_a_graph_for_the_prompt_and_one_for_the_steps(captures):
+    mixed = amp_fx.transform(llama(), "cpu")
+    for shape in [(2, 5), (3, 9)]:
+        mixed.generate(torch.randint(3, 90, shape), min_new_tokens=4, max_new_tokens=4)
+    assert len(captures()) == 2
+    assert python_kernels(lambda: mixed.generate(torch.randint(3, 90, (2, 5)), min_new_tokens=4, max_new_tokens=4)) == 0
+
+
+@pytest.mark.parametrize("policy", [CPU, CPU.override("fp32", modules="2"), CPU.override("fp32", ops="gelu"), "cuda"])
+def test_without_capture_the_bits_are_the_same(policy, captures):
+    model, x = mlp(), torch.randn(2, 8)
+    twin = copy.deepcopy(model)
+    live = transform(model, x, policy=policy, capture=False)
+    actual = observed(model, live, (x,))
+    assert not captures()
+    assert_same(actual, observed(twin, transform(twin, x, policy=policy), (x,)))
+    assert (python_kernels(lambda: live(x)) == 0) == (policy in (CPU, CPU.override("fp32", modules="2")))
+
+
+def test_without_capture_the_other_verbs_capture_when_asked(tmp_path):
+    model, x = mlp().eval(), torch.randn(2, 8)
+    live = amp_fx.transform(model, "cpu", capture=False)
+    expected, frozen = live(x), amp_fx.freeze(live)
+    assert amp_fx.explain(live).casts == 5 and "bfloat16" in live.code and frozen[0].weight.dtype == BF16
+    assert_same([frozen(x), torch.export.load(amp_fx.export(live, tmp_path / "m.pt2")).module()(x)], [expected] * 2)
+    assert_same(copy.deepcopy(live)(x), expected)
+
+
+def test_without_capture_an_outer_block_of_another_dtype_has_no_effect():
+    model, x = mlp(), torch.randn(2, 8)
+    with autocast(FP16):
+        results = [model(x), amp_fx.transform(model, "cpu", BF16, capture=False)(x), model(x)]
+    assert_same(results, [eager(model, FP16)(x), eager(model)(x), eager(model, FP16)(x)])
+
+
+@pytest.mark.parametrize("other", ["fullgraph", "recompute"])
+def test_options_that_need_a_graph(other):
+    with pytest.raises(ValueError, match=f"capture=False .* {other}=True"):
+        amp_fx.transform(mlp(), "cpu", capture=False, **{other: True})
+
+
+@pytest.mark.parametrize("prepare", [lambda mixed: mixed, amp_fx.freeze])
+@torch.no_grad()
+def test_warm_up_and_then_never_capture(prepare, captures):
+    model, policy = mlp().eval(), CPU.override("fp32", ops="gelu")
+    mixed = prepare(transform(model, torch.ones(2, 8), policy=policy))
+    live = amp_fx.transform(model, "cpu", policy=policy, capture=False)
+    captures()
+    with torch.compiler.set_stance("eager_on_recompile"):
+        for shape in [(2, 8), (5, 8), (2, 3, 8), (2, 8)]:
+            assert_same(mixed(x := torch.randn(shape)), live(x))
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="recompile"):
+        mixed(torch.ones(7, 8))
+    assert not captures()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[0].register_forward_hook(lambda _, args, output: output * 2),
+        lambda model: model.double(),
+        lambda model: model.append(nn.Tanh()),
+        lambda model: torch.compiler.reset(),
+    ],
+)
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_shortcut_to_the_last_graph_checks_every_guard(change, grad):
+    model, x = mlp(), torch.randn(2, 8)
+    mixed = amp_fx.transform(model, "cpu", enabled=None)
+    with torch.set_grad_enabled(grad):
+        for _ in range(4):
+            assert eager(mixed)(x).dtype == BF16
+        assert (eager(mixed, FP16)(x).dtype, mixed(x).dtype, eager(mixed)(x).dtype) == (FP16, FP32, BF16)
+        change(model)
+        x = x.to(model[0].weight.dtype)
+        assert_same(eager(mixed)(x), eager(model)(x))
+
+
+def test_frozen_constants_keep_their_addresses():
+    model = Model(lambda m, x: x @ (m.fc.weight * 2) + m.fc(x) + m.fc.weight.sum(), fc=nn.Linear(8, 8)).eval()
+    x, inputs = torch.randn(2, 8), []
+    frozen = amp_fx.freeze(transform(model, x))
+
+    def backend(graph, _):
+        return lambda *given: inputs.append([each for each in given if each is not x]) or graph(*given)
+
+    frozen.compile(backend=backend)
+    with torch.no_grad():
+        frozen(x)
+        recorded = [each.clone() for each in inputs[0]]
+        nn.init.normal_(model.fc.weight)
+        frozen.to("cpu").load_state_dict(model.state_dict())
+        assert not all(map(torch.equal, recorded, inputs[0]))  # with no call, as in the replay of a CUDA graph
+        assert_same(frozen(x), eager(model)(x))
+    assert [each.data_ptr() for each in inputs[0]] == [each.data_ptr() for each in inputs[1]]
+
+
+@torch.no_grad()
+def test_frozen_weights_are_static_inputs():
+    counts, x = [], torch.randn(2, 8)
+
+    def compiler(graph, inputs):
+        counts.append(len(inputs) - len(torch._guards.TracingContext.get().fw_metadata.static_input_indices))
+        return graph
+
+    torch.compile(amp_fx.freeze(transform(mlp().eval(), x)), backend=aot_autograd(fw_compiler=compiler))(x)
+    assert counts == [1]
