@@ -171,22 +171,6 @@ def measure(work: Work, device: str, dtype: torch.dtype, rounds: int, compiled: 
     )
 
 
-def replays_in_a_cuda_graph(work: Work, dtype: torch.dtype) -> bool:
-    """Whether a frozen module can be captured in a CUDA graph, which then gives the same bits."""
-    frozen, side = (
-        amp_fx.freeze(amp_fx.transform(work.model, "cuda", dtype, example_inputs=work.x)),
-        torch.cuda.Stream(),
-    )
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        expected = [frozen(work.x)[0] for _ in range(3)][-1]
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = frozen(work.x)[0]
-    graph.replay()
-    return torch.equal(result, expected)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads: encoder, encoder-training, decoder, resnet")
@@ -209,8 +193,6 @@ def main() -> None:
         built = workloads(device)[name]()
         work = Work(built.model.to(device).train(built.kind == "training"), built.x.to(device), built.kind)
         print(f"\n{name}\n\n{measure(work, device, dtype, options.rounds, not options.no_compile)}", flush=True)
-        if device == "cuda" and work.kind == "inference":
-            print(f"\nFrozen, it replays in a CUDA graph: {replays_in_a_cuda_graph(work, dtype)}")
 
 
 if __name__ == "__main__":

@@ -198,12 +198,20 @@ ARCHITECTURES = {
 }
 
 
+def built(name, device):
+    torch.manual_seed(0)
+    return tree_map_only((torch.Tensor, torch.nn.Module), lambda each: each.to(device), ARCHITECTURES[name][1]())
+
+
+def control(name, device, dtype):
+    """Raises unless eager autocast equals itself."""
+    runs = [built(name, device) for _ in range(2)]
+    assert_same(*(observed(model, eager(model, dtype, device), args, kwargs) for model, args, kwargs in runs))
+
+
 def judge(name, device="cpu", dtype=torch.bfloat16, **options):
     """Two training steps against eager autocast, with padding and without. Returns the report, or raises."""
-    torch.manual_seed(0)
-    model, args, kwargs = tree_map_only(
-        (torch.Tensor, torch.nn.Module), lambda x: x.to(device), ARCHITECTURES[name][1]()
-    )
+    model, args, kwargs = built(name, device)
     reference = copy.deepcopy(model)
     mixed, oracle = amp_fx.transform(model, device, dtype, **options), eager(reference, dtype, device)
     unpadded = [kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"])}] if "attention_mask" in kwargs else []

@@ -193,7 +193,7 @@ def transform(model, *args, examples=True, device="cpu", dtype=BF16, kwargs=None
     return amp_fx.transform(model, device, dtype, **given, **options)
 
 
-def check(model, *args, kwargs=None, dtype=BF16, explicit=True, **options):
+def check(model, *args, kwargs=None, dtype=BF16, explicit=True, kernels=True, **options):
     """Train `model` transformed and a copy under autocast, and compare. Returns the transformed module."""
     reference, spare = copy.deepcopy(model), copy.deepcopy(model)
     mixed = transform(model, *args, dtype=dtype, kwargs=kwargs, **options)
@@ -206,7 +206,8 @@ def check(model, *args, kwargs=None, dtype=BF16, explicit=True, **options):
     assert conversions(once(eager(spare, dtype))), "the oracle cast nothing"
     if explicit:
         assert autocast_hits(once(mixed)) == 0
-    assert_same_kernels(mixed, eager(reference, dtype), args, kwargs)
+    if kernels:  # a capture would show its fake ones
+        assert_same_kernels(mixed, eager(reference, dtype), args, kwargs)
     return mixed
 
 

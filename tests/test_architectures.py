@@ -23,6 +23,12 @@ def test_architecture_trains_like_eager(name):
         assert all(row.rule != "opaque" for row in report) == EXPLICIT[name]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture_trains_like_eager_with_recompute(name):
+    assert any(row.recomputed for row in judge(name, recompute=True))
+
+
 def test_the_readme_counts_the_table():
     readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
     assert list(EXPLICIT) == list(ARCHITECTURES)

@@ -46,6 +46,8 @@ def worker(rank, store):
         (DistributedDataParallel, lambda model: amp_fx.apply(DistributedDataParallel(model), "cpu")),
         (sharded, lambda model: sharded(amp_fx.apply(model, "cpu"))),
         (sharded, lambda model: amp_fx.apply(sharded(model), "cpu")),
+        (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.apply(model, "cpu", recompute=True))),
+        (sharded, lambda model: sharded(amp_fx.apply(model, "cpu", recompute=True))),
     ]
     for wrap, ours in orders:
         torch.manual_seed(0)

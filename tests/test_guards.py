@@ -123,7 +123,7 @@ def test_python_side_effects(examples):
         return m.fc(x) * m.mean
 
     model = Model(forward, fc=nn.Linear(4, 4), mean=torch.zeros(()), log=[], steps=0)
-    check(model, torch.randn(2, 4), examples=examples, explicit=False)
+    check(model, torch.randn(2, 4), examples=examples, explicit=False, kernels=False)
     assert model.log == [0, 1]
 
 

@@ -20,11 +20,11 @@ OPERATORS = [info for info in op_db if not any(word in info.name for word in LEF
 FAILED = object()
 
 
-def samples(info, most):
+def samples(info, most, device="cpu"):
     """In fp32, which `lower` changes, and in low precision, which the other rules change."""
-    if FP32 not in info.supported_dtypes("cpu"):
+    if FP32 not in info.supported_dtypes(device):
         return
-    found = list(itertools.islice(info.sample_inputs("cpu", FP32), 40))
+    found = list(itertools.islice(info.sample_inputs(device, FP32), 40))
     for sample in found[:: -max(len(found) // most, 1)][:most]:
         arguments = ((sample.input, *sample.args), sample.kwargs)
         if all(each.layout == torch.strided for each in tensors(arguments)):
@@ -82,21 +82,28 @@ def chunks(in_ci=12):
     return [pytest.param(OPERATORS[start::12], id=str(start), marks=marks[start]) for start in range(12)]
 
 
-@pytest.mark.parametrize("chunk", chunks())
-def test_values_on_the_cpu(chunk, most):
+def compare_values(chunk, most, device, dtype):
+    """How many samples autocast changes, and the operators that then differ. benchmarks/gpu.py calls this too."""
     checked, wrong = 0, set()
     for info in chunk:
         function = plain(info)
-        for arguments in (each for sample in samples(info, most) for each in (sample, narrowed(sample, BF16))):
-            expected = attempt(eager(function), arguments)
+        oracle, read = eager(function, dtype, device), with_dtype_read(function)
+        for arguments in (each for sample in samples(info, most, device) for each in (sample, narrowed(sample, dtype))):
+            expected = attempt(oracle, arguments)
             if expected is FAILED or not expected or same(attempt(function, arguments), expected):
                 continue
-            if not same(attempt(eager(function), arguments), expected):  # it is not repeatable
+            if not same(attempt(oracle, arguments), expected):  # it is not repeatable
                 continue
-            read = with_dtype_read(function)
-            if not same(attempt(amp_fx.transform(read, "cpu"), arguments), attempt(eager(read), arguments)):
+            actual = attempt(amp_fx.transform(read, device, dtype), arguments)
+            if not same(actual, attempt(eager(read, dtype, device), arguments)):
                 wrong.add(info.full_name)
             checked += 1
+    return checked, wrong
+
+
+@pytest.mark.parametrize("chunk", chunks())
+def test_values_on_the_cpu(chunk, most):
+    checked, wrong = compare_values(chunk, most, "cpu", BF16)
     print(f"{checked} samples")
     assert checked and not wrong
 

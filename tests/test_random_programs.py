@@ -157,7 +157,7 @@ def test_random_programs(part, request):
         except RuntimeError:  # such as mixed dtypes in a disabled region, or a write to what backward needs
             reject()
 
-        mixed = transform(model, x, examples=examples, fullgraph=True)
+        mixed = transform(model, x, examples=examples, fullgraph=True, recompute=len(valid) % 2 == 1)
         assert_same(observed(model, mixed, (x,)), expected)
         if len(valid) % 10 == 0:
             assert len(casts(transform(mixed, x))) == len(casts(mixed))

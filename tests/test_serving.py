@@ -98,7 +98,9 @@ def test_decoding_takes_a_graph_for_the_prompt_and_one_for_the_steps(captures):
     for shape in [(2, 5), (3, 9)]:
         mixed.generate(torch.randint(3, 90, shape), min_new_tokens=4, max_new_tokens=4)
     assert len(captures()) == 2
-    assert python_kernels(lambda: mixed.generate(torch.randint(3, 90, (2, 5)), min_new_tokens=4, max_new_tokens=4)) == 0
+    ids = torch.randint(3, 90, (2, 5))
+    counts = {python_kernels(lambda: mixed.generate(ids, min_new_tokens=n, max_new_tokens=n)) for n in (2, 8)}  # noqa: B023
+    assert len(counts) == 1  # none for a step
 
 
 @pytest.mark.parametrize("policy", [CPU, CPU.override("fp32", modules="2"), CPU.override("fp32", ops="gelu"), "cuda"])

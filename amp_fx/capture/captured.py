@@ -16,7 +16,7 @@ from amp_fx.passes.lower import Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Result, Signature
-from amp_fx.policy.rulebook import Rulebook
+from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies, results
 from amp_fx.support.batches import Batch
@@ -41,7 +41,7 @@ class Captured:
         module: fx.GraphModule,
         examples: list[object],
         frame: Frame,
-        rulebook: Rulebook,
+        settings: Settings,
         form: Form,
         weights: Weights,
         backend: dynamo.Backend | None,
@@ -66,7 +66,9 @@ class Captured:
         ]
         constant_inputs = weights.constant_inputs(static, lasting if self.is_whole else ())
         traced = Traced(module.graph, module, Site.current(), signature)
-        self.lowered = lower(traced, rulebook, form, constant_inputs=constant_inputs)
+        self.lowered = lower(
+            traced, settings.rulebook, form, constant_inputs=constant_inputs, recomputes=settings.recompute
+        )
         self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
 
     def run(

@@ -98,7 +98,7 @@ class Capturer:
         self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
         self.served: PerThread[Served] = PerThread()  # by the last call
-        self._dynamic, self._family = settings.dynamic, family
+        self._settings, self._dynamic, self._family = settings, settings.dynamic, family
         self.graphs: list[Captured] = []
         self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
@@ -255,7 +255,7 @@ class Capturer:
         form = Form.REPEATED if self._in_method else Form.PART if frame.batch is None else Form.ALONE
         is_first_whole = form is Form.ALONE and not self.graphs and not frame.root
         form = Form.COMPILED if self._next_backend else form
-        captured = Captured(module, examples, frame, self._rulebook, form, self._weights, self._next_backend)
+        captured = Captured(module, examples, frame, self._settings, form, self._weights, self._next_backend)
         if self._fullgraph:
             captured.lowered.refuse_opaque("fullgraph=True")
         elif frame.tracing.caught_at and (captured.lowered.writes_to_inputs or captured.lowered.is_random):

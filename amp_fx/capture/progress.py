@@ -15,7 +15,7 @@ _log = logging.getLogger("amp_fx")
 def log_capture(module: str, seconds: float, failed_guards: list[str]) -> None:
     """The one INFO record of a capture. `failed_guards` are Dynamo's, for each earlier graph."""
     reasons = dict.fromkeys(
-        re.sub(r"^[\d/]+: ", "", each).partition("\n")[0].partition("  #")[0] for each in failed_guards
+        re.sub(r"^[\d/]+: ", "", each).partition("\n")[0].partition("  #")[0].strip() for each in failed_guards
     )
     because = f"guard failed: {'; '.join(reasons)}" if reasons else "it had no graph"
     _log.info("captured %s in %.2f s (%s)", module, seconds, because)

@@ -23,7 +23,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
-from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from amp_fx.compat import branches, graphs, guards, handlers, keys, libraries, modules, sizes, switches
 from amp_fx.compat.handlers import Handler
@@ -232,8 +232,13 @@ class Tracing:
     def _choose_sizes(self, choose: Original, *args: object, **kwargs: object) -> object:
         if not self.is_dynamic:
             return choose(*args, **kwargs)
-        with torch._dynamo.config.patch(assume_static_by_default=False), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return choose(*args, **kwargs)
+        with torch._dynamo.config.patch(assume_static_by_default=False):
+            chosen = choose(*args, **kwargs)
+        # Two sizes that happen to be equal would share a symbol.
+        chosen.dynamic_sizes[:] = [
+            DimDynamic.DYNAMIC if each is DimDynamic.DUCK else each for each in chosen.dynamic_sizes
+        ]
+        return chosen
 
     def _wrap(self, wrap: Original, builder: VariableBuilder, value: Any) -> Variable:
         numpy = sys.modules.get("numpy")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     SUPPORTED_NODES,
@@ -35,6 +36,8 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 _C: Any = torch._C
 
@@ -187,16 +190,15 @@ def cpp_dispatcher() -> AbstractContextManager[object]:
 @contextmanager
 def no_saved_tensor_hooks() -> Iterator[None]:
     """Hide what happens inside from the caller's saved-tensor hooks."""
-    autograd = _C._autograd
     stack = []
-    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+    while (hooks := saved_tensor_hooks()) is not None:
         stack.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
+        pop_saved_tensor_hooks()
     try:
         yield
     finally:
         for hooks in reversed(stack):
-            autograd._push_saved_tensors_default_hooks(*hooks)
+            push_saved_tensor_hooks(*hooks)
 
 
 @contextmanager
@@ -225,3 +227,24 @@ class _Identity(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
         ctx.mark_dirty(tensor)
         return tensor
+
+
+def is_in_parameter(tensor: Tensor) -> bool:
+    """Whether `tensor` is a parameter, or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def weak_memory(tensor: Tensor) -> object:
+    """For as long as this is held, no other memory gets the `storage_id` of `tensor`. The data can still be freed."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The pair that is in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+allows_saved_tensor_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+assert_later: Callable[[Tensor, str], None] = torch._assert_async

@@ -98,6 +98,11 @@ class Decision:
     reads_requires_grad: bool = False  # whether that flag of an operand chooses the kernel
 
     @property
+    def is_transparent(self) -> bool:
+        """Whether the node is a plain call, which does the same on fake tensors."""
+        return not isinstance(self.action, Recurse | RunOpaque)
+
+    @property
     def subgraphs(self) -> list[fx.Graph]:
         """Those of a higher-order operator, whose nodes have decisions of their own."""
         return [body.graph for body, _ in self.action.bodies] if isinstance(self.action, Recurse) else []

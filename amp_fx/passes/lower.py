@@ -1,6 +1,6 @@
 """The one function that wires the passes, and the value that it gives.
 
-regions -> plan -> rewrite -> [narrow weights | fold weights] -> [one dtype an operator] -> peephole
+regions -> plan -> rewrite -> round trips -> [narrow or fold weights] -> [recompute] -> [one dtype] -> peephole
 """
 
 import functools
@@ -10,7 +10,19 @@ from dataclasses import dataclass, field
 from torch import fx, nn
 
 from amp_fx.compat.state import State
-from amp_fx.passes import aliases, fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, rewrite
+from amp_fx.passes import (
+    aliases,
+    fold,
+    marks,
+    narrow,
+    one_dtype,
+    peephole,
+    plan,
+    plan_by_name,
+    recompute,
+    rewrite,
+    round_trips,
+)
 from amp_fx.passes.decisions import Decision, Recurse, RunOpaque
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
@@ -86,6 +98,7 @@ def lower(
     *,
     stored: Mapping[fx.Node, Weight] | None = None,
     constant_inputs: Collection[int] | None = None,
+    recomputes: bool = False,
     needs_one_dtype: bool = False,
 ) -> Lowered:
     """Make the casts of `rulebook` explicit in a traced graph.
@@ -96,6 +109,7 @@ def lower(
         form: what the result is for.
         stored: the nodes that read these frozen weights, and no others, for a graph that keeps no constants.
         constant_inputs: the places of the inputs that stay the same from call to call, for one that does.
+        recomputes: whether cheap values are made again in backward, and not kept.
         needs_one_dtype: whether each operator must get all its operands in one dtype, as ONNX asks.
     """
     graph, owner, stored = traced.graph, traced.owner, stored or {}
@@ -106,12 +120,16 @@ def lower(
     planner = plan_by_name if form is Form.SYMBOLIC else plan
     planned = planner.plan(own_nodes(), owner, traced.site, rulebook)
     rewrite.rewrite(planned, owner, rulebook, form)
+    if form not in (Form.SYMBOLIC, Form.EXPORTED):  # which do not yet know their values, or their outputs
+        round_trips.drop(graph, may_call_runtime=form.runs_as_python)
     for node, weight in stored.items():
         narrow.read_as_stored(node, weight)
     folding = None if constant_inputs is None else fold.fold(graph, constant_inputs)
+    needs_grad = planned.any(lambda each: each.site.grad)
+    if recomputes and needs_grad and folding is None and form.runs_as_python:
+        recompute.mark(graph)
     if needs_one_dtype:
         one_dtype.unify_dtypes(own_nodes())
-    needs_grad = planned.any(lambda each: each.site.grad)
     return Lowered(graph, owner, traced.signature, traced.site, planned.regions.final, needs_grad, folding)
 
 

@@ -1,5 +1,6 @@
 """What the passes write on a node: its decision, the module that made it, and whether it is a cast."""
 
+import enum
 from dataclasses import dataclass
 
 import torch
@@ -84,6 +85,24 @@ def is_folded(node: fx.Node) -> bool:
 def set_folded(node: fx.Node) -> None:
     """Record that `node` depends on frozen weights alone."""
     node.meta[PREFIX + "folded"] = True
+
+
+class Backward(enum.Enum):
+    """What `recompute` has decided for a node."""
+
+    RECOMPUTED = enum.auto()  # its result is made again
+    SAVES_RECOMPUTED = enum.auto()  # it would keep such a result
+    KEPT = enum.auto()  # its result is kept, perhaps only as a source
+
+
+def in_backward(node: fx.Node) -> frozenset[Backward]:
+    """Empty unless the graph was lowered with `recompute`."""
+    return node.meta.get(PREFIX + "backward", frozenset())
+
+
+def set_in_backward(node: fx.Node, decided: Backward) -> None:
+    """Add to what `in_backward` gives."""
+    node.meta[PREFIX + "backward"] = in_backward(node) | {decided}
 
 
 def inherit_origin(node: fx.Node, original: fx.Node) -> None:

@@ -15,7 +15,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from amp_fx.compat import graphs
-from amp_fx.passes import marks
+from amp_fx.passes import marks, recompute
 
 _CONVERSIONS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 _SIZES = ("size", "numel", torch.sym_sum)
@@ -26,13 +26,14 @@ def function_of(graph: fx.Graph) -> Callable[..., object]:
     lean = graphs.copy_of(graph)
     drop_decided(lean)
     for node in list(lean.nodes):
-        if _returns_its_input(node):
+        if returns_its_input(node):
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
             lean.erase_node(node)
         elif node.op.startswith("call_") and node.target in _SIZES and not node.users:
             lean.erase_node(node)
         elif node.op.startswith("call_"):
             _bind_directly(node)
+    recompute.run_on_tape(lean)
     return graphs.generate(lean)[1]
 
 
@@ -43,8 +44,8 @@ def drop_decided(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _returns_its_input(node: fx.Node) -> bool:
-    """`contiguous` does not count, since real kernels do not always lay results out as fake ones do."""
+def returns_its_input(node: fx.Node) -> bool:
+    """Whether `node` does nothing. `contiguous` does not count, since fake kernels may lay results out otherwise."""
     if not node.args or not isinstance(node.args[0], fx.Node):
         return False
     if node.target is F.dropout:

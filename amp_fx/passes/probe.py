@@ -115,7 +115,7 @@ class Prober:
 
     def observe(self, node: fx.Node, site: Site, **extra: object) -> Observation:
         """What `node` does at `site`, with `extra` keyword arguments added."""
-        key = (signature(node, _concrete_description), site, repr(extra))
+        key = (signature(node, concrete_description), site, repr(extra))
         if key not in self._seen:
             self._seen[key] = self._run(node, site, extra)
         return self._seen[key]
@@ -133,7 +133,7 @@ class Prober:
         log = _OperatorLog()
         try:
             with self._mode, tensors.cpp_dispatcher():
-                fresh = functools.cache(lambda operand: tensors.tree_map(_concrete_copy, graphs.value_of(operand)))
+                fresh = functools.cache(lambda operand: tensors.tree_map(concrete_copy, graphs.value_of(operand)))
                 seen.inputs = [fresh(operand) for operand in operands(node)]
                 with self.at(site, _Observer(seen, log)), log:
                     seen.result = invoke(node, seen.inputs, **extra)
@@ -156,7 +156,8 @@ class Prober:
         return seen
 
 
-def _concrete_description(value: object) -> object:
+def concrete_description(value: object) -> object:
+    """Equal for two values of which `concrete_copy` makes the same."""
     if not isinstance(value, Tensor):
         return tensors.example_number(value)
     if value.layout != torch.strided or value.is_nested:
@@ -165,7 +166,8 @@ def _concrete_description(value: object) -> object:
     return f"{value.dtype} {value.device} {value.requires_grad} {numbers}"
 
 
-def _concrete_copy(value: object) -> object:
+def concrete_copy(value: object, requires_grad: bool | None = None) -> object:
+    """A new value like a traced one, with the sizes that it had at capture."""
     if not isinstance(value, Tensor):
         return tensors.example_number(value)
     if value.layout != torch.strided:
@@ -174,7 +176,8 @@ def _concrete_copy(value: object) -> object:
     with torch.inference_mode(False):
         copy = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
         # Not a leaf, since the node may write to it.
-        return tensors.as_non_leaf(copy) if value.requires_grad else copy
+        is_tracked = value.requires_grad if requires_grad is None else requires_grad and value.is_floating_point()
+        return tensors.as_non_leaf(copy) if is_tracked else copy
 
 
 class _OperatorLog(tensors.TorchDispatchMode):

@@ -6,6 +6,7 @@ import os
 from amp_fx.report import diagram
 from amp_fx.report.steps import Row, Step, tone
 from amp_fx.report.totals import Totals, percent
+from amp_fx.support.devices import size_name
 
 _MOST_ROWS = 2000  # in the whole tree
 _MOST_EXCEPTIONS = 12
@@ -45,7 +46,12 @@ def fragment(title: str, steps: list[Step]) -> str:
 def _summary(totals: Totals) -> str:
     shares = totals.flop_shares
     tiles = [(html.escape(percent(share)), f"of matrix FLOPs in {dtype}") for dtype, share in shares.items()]
-    tiles += [(str(totals.casts), "casts"), (totals.size_cast, "read by casts"), (str(totals.opaque), "opaque calls")]
+    tiles += [
+        (str(totals.casts), "casts"),
+        (size_name(totals.bytes_cast), "read by casts"),
+        (str(totals.opaque), "opaque calls"),
+    ]
+    tiles += [(size_name(totals.bytes_kept), "kept for backward")] * bool(totals.bytes_kept)
     cells = "".join(f"<div><b>{value}</b>{label}</div>" for value, label in tiles)
     bar = "".join(f'<span class="{tone(dtype)}" style="width:{share:.2%}"></span>' for dtype, share in shares.items())
     return f'<div class="tiles">{cells}</div><div class="bar">{bar}</div>'
@@ -93,7 +99,7 @@ def _table(rows: list[Row], first: str = "operator") -> str:
         dtypes = " → ".join(", ".join(dict.fromkeys(each)) for each in (row.dtypes_in, row.dtypes_out) if each)
         cells = "".join(
             f"<td>{html.escape(each)}</td>"
-            for each in (getattr(row, first) or row.operator, row.rule, dtypes, row.reason)
+            for each in (getattr(row, first) or row.operator, row.rule, dtypes, row.remark)
         )
         return f'<tr>{cells}<td title="{html.escape(row.source)}">{html.escape(os.path.basename(row.source))}</td></tr>'
 

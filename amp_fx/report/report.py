@@ -35,7 +35,7 @@ class Report:
 
     @property
     def rows(self) -> list[Row]:
-        """One for each call that reaches a rule or is opaque, in the order in which they run."""
+        """One for each call that reaches a rule, is opaque or is recomputed, in the order in which they run."""
         return [step.row for step in self._steps if step.is_decision]
 
     @property
@@ -47,6 +47,11 @@ class Report:
     def bytes_cast(self) -> int:
         """How many bytes those casts read, at the sizes that were captured."""
         return self._totals.bytes_cast
+
+    @property
+    def bytes_kept(self) -> int:
+        """How many bytes the graphs keep for backward, at those sizes, beside the weights themselves."""
+        return self._totals.bytes_kept
 
     @property
     def flop_shares(self) -> dict[str, float]:
@@ -101,7 +106,7 @@ class Report:
         for row in self.rows:
             dtypes = (" ".join(dict.fromkeys(each)) for each in (row.dtypes_in, row.dtypes_out))
             by_graph[row.graph].append(
-                (row.module, row.operator, row.rule, *dtypes, row.region, row.reason, os.path.basename(row.source))
+                (row.module, row.operator, row.rule, *dtypes, row.region, row.remark, os.path.basename(row.source))
             )
         for name, lines in by_graph.items():
             sections.append(

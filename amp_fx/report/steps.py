@@ -8,10 +8,10 @@ from torch import Tensor, fx
 
 from amp_fx.capture.breaks import Break
 from amp_fx.compat import graphs, tensors
-from amp_fx.passes import marks, probe
+from amp_fx.passes import marks, probe, recompute
 from amp_fx.passes.decisions import Decision, RunOpaque
 from amp_fx.passes.lower import Lowered
-from amp_fx.passes.marks import operator_name
+from amp_fx.passes.marks import Backward, operator_name
 from amp_fx.policy.rules import Demand, Precision, meaning_of
 from amp_fx.support import source
 from amp_fx.support.devices import LOW_DTYPES, dtype_name
@@ -35,6 +35,12 @@ class Row:
     casts: tuple[str, ...] = ()  # the dtypes of those that are made for this call
     bytes_cast: int = 0
     flops: dict[str, int] = field(default_factory=dict)
+    recomputed: bool = False  # whether its result, or a cast for it, is made again in backward
+
+    @property
+    def remark(self) -> str:
+        """What a table shows as the reason."""
+        return "; ".join(filter(None, [self.reason, "made again in backward" * self.recomputed]))
 
 
 @dataclass(frozen=True)
@@ -46,16 +52,21 @@ class Step:
     uses: tuple[int, ...]  # the keys of the steps whose results it takes
     precision: str  # the name of a dtype, or OPAQUE, or empty if unknown
     is_override: bool = False
+    bytes_kept: int = 0  # for backward, by the call and its casts
 
     @property
     def is_decision(self) -> bool:
         """Whether the report has a row for it."""
-        return bool(self.row.reason)
+        return bool(self.row.reason or self.row.recomputed)
 
 
 def read(lowered: list[Lowered], breaks: list[Break]) -> list[Step]:
     """The steps of all graphs, then one for each graph break."""
-    steps = [step for number, each in enumerate(lowered, 1) for step in _steps(each.graph, f"graph {number}")]
+    steps = [
+        step
+        for number, each in enumerate(lowered, 1)
+        for step in _steps(each.graph, f"graph {number}", each.needs_grad)
+    ]
     for each in breaks:
         operator = "no capture" if each.is_internal else "graph break"
         row = Row(each.module, operator, OPAQUE, (), (), "", f"opaque: {each.reason}", str(each.line), "Python")
@@ -100,20 +111,24 @@ def row_of(node: fx.Node, decision: Decision, graph: str) -> Row:
         casts=tuple(dtype_name(dtype) if dtype else "widest" for dtype in made.values()),
         bytes_cast=sum(_bytes(graphs.value_of(each.all_input_nodes[0])) for each in made),
         flops={dtype_name(dtype): work for dtype, work in decision.flops.items()},
+        recomputed=any(Backward.RECOMPUTED in marks.in_backward(each) for each in (node, *ours)),
     )
 
 
-def _steps(graph: fx.Graph, name: str) -> Iterator[Step]:
+def _steps(graph: fx.Graph, name: str, needs_grad: bool = False) -> Iterator[Step]:
+    kept, unclaimed = recompute.bytes_kept(graph) if needs_grad else {}, 0
     origins: dict[fx.Node, tuple[int, ...]] = {}
     for node in graph.nodes:
         uses = origins[node] = tuple(dict.fromkeys(key for each in node.all_input_nodes for key in origins[each]))
+        unclaimed += kept.get(node, 0)
         if (decision := marks.decision_of(node)) is None:
             continue
         for number, body in enumerate(decision.subgraphs, 1):
             yield from _steps(body, f"{name}, {operator_name(node)} {number}")
         if not decision.subgraphs and ((row := row_of(node, decision, name)).reason or row.dtypes_out):
             origins[node] = (id(node),)
-            yield Step(row, id(node), uses, _precision(row, decision), decision.is_override)
+            yield Step(row, id(node), uses, _precision(row, decision), decision.is_override, unclaimed)
+            unclaimed = 0
 
 
 def _first_call(cast: fx.Node) -> fx.Node:

@@ -4,6 +4,7 @@ import collections
 from dataclasses import dataclass
 
 from amp_fx.report.steps import OPAQUE, Step
+from amp_fx.support.devices import size_name
 
 
 def percent(share: float) -> str:
@@ -19,6 +20,7 @@ class Totals:
     bytes_cast: int
     flops: dict[str, int]
     opaque: int
+    bytes_kept: int
 
     @staticmethod
     def of(steps: list[Step]) -> "Totals":
@@ -31,6 +33,7 @@ class Totals:
             sum(step.row.bytes_cast for step in steps),
             {dtype: work for dtype, work in flops.most_common() if work},
             sum(step.precision == OPAQUE for step in steps),
+            sum(step.bytes_kept for step in steps),
         )
 
     @property
@@ -38,14 +41,8 @@ class Totals:
         """Each dtype's share of the matrix work, largest first."""
         return {dtype: work / sum(self.flops.values()) for dtype, work in self.flops.items()}
 
-    @property
-    def size_cast(self) -> str:
-        """`bytes_cast`, for people."""
-        power = min((len(str(self.bytes_cast)) - 1) // 3, 3)
-        return f"{self.bytes_cast / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
-
     def __str__(self) -> str:
         shares = ", ".join(f"{percent(share)} {dtype}" for dtype, share in self.flop_shares.items())
-        return (
-            f"{self.casts} casts, {self.size_cast} cast, {self.opaque} opaque. Matrix FLOPs: {shares or 'none known'}."
-        )
+        counts = f"{self.casts} casts, {size_name(self.bytes_cast)} cast, {self.opaque} opaque."
+        kept = f" {size_name(self.bytes_kept)} kept for backward." if self.bytes_kept else ""
+        return f"{counts} Matrix FLOPs: {shares or 'none known'}.{kept}"

@@ -16,6 +16,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def size_name(count: int) -> str:
+    """A number of bytes, for people."""
+    power = min((len(str(count)) - 1) // 3, 3)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
 def device_type(device: Any, argument: str = "device") -> str:
     """`cuda` for `"cuda:1"` or `torch.device("cuda")`."""
     if isinstance(device, torch.device):

@@ -1,0 +1,169 @@
+"""Saved-tensor hooks that give autograd a recipe in place of a tensor, and follow it in backward.
+
+The recipes are looked up by memory, since autograd often saves a view of what a call was given.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from amp_fx.compat import dispatcher, tensors
+from amp_fx.runtime.kept import Kept, KeptWeight
+
+
+@dataclass(frozen=True)
+class Remake:
+    """How to make the result of a call again."""
+
+    function: Callable[..., Tensor]
+    left_out: tuple[int, ...] = ()  # the places of the arguments that are None the second time
+    is_in_place: bool = False  # it writes to its first argument
+
+
+class _Recipe:
+    """Makes one piece of memory again. That is held from its first use in a backward pass until its last."""
+
+    __slots__ = ("args", "kwargs", "layout", "made", "pending", "remake", "uses", "version")
+
+    def __init__(self, remake: Remake, args: list[object], kwargs: dict[str, object], result: Tensor) -> None:
+        self.remake, self.args, self.kwargs = remake, args, kwargs
+        self.layout, self.version = _layout(result), tensors.version(result)
+        self.made: Tensor | None = None
+        self.uses = self.pending = 0
+
+    def take(self) -> Tensor:
+        if (made := self.made) is None:
+            made, self.pending = self._make(), self.uses
+        self.pending -= 1
+        self.made = made if self.pending > 0 else None
+        return made
+
+    def _make(self) -> Tensor:
+        args: list[Any] = list(map(_fetched, self.args))
+        if self.remake.is_in_place and self.args[0].recipe.made is not None:  # type: ignore[attr-defined]
+            args[0] = args[0].clone()
+        made = self.remake.function(*args, **{name: _fetched(each) for name, each in self.kwargs.items()})
+        if _layout(made) != self.layout:  # somebody's hook has laid a source out anew
+            made = made.new_empty_strided(*self.layout[:2]).copy_(made)
+        return made
+
+
+class _View:
+    """A tensor in the memory of a recipe."""
+
+    __slots__ = ("layout", "recipe")
+
+    def __init__(self, recipe: _Recipe, tensor: Tensor) -> None:
+        self.recipe, self.layout = recipe, _layout(tensor)
+        recipe.uses += 1
+
+    def get(self) -> Tensor:
+        made = self.recipe.take()
+        return made if self.layout == self.recipe.layout else made.as_strided(*self.layout[:3])
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _fetched(held: object) -> object:
+    if type(held) is list:
+        return list(map(_fetched, held))
+    return held.get() if isinstance(held, _View | Kept | KeptWeight) else held
+
+
+def _pack(slots: list[list[Any]], tensor: Tensor) -> list[Any]:
+    slots.append(slot := [tensor])
+    return slot
+
+
+def _unpack(slot: list[Any]) -> Tensor:
+    if type(slot[0]) is not _View:
+        return slot[0].get()
+    with dispatcher.without_casting():  # all that recipes hold is detached, so nothing is recorded
+        return slot[0].get()
+
+
+class Tape:
+    """The recipes of one run of a graph."""
+
+    def __init__(self, hooks: tensors.SavedTensorHooks | None) -> None:
+        self._hooks = hooks  # the caller's, which get all that is really kept
+        self._recipes: dict[int, tuple[_Recipe, object]] = {}  # by memory, whose id the second keeps from being reused
+        self._weights: dict[int, KeptWeight] = {}
+        self._slots: list[list[Any]] = []
+        self._pack = functools.partial(_pack, self._slots)  # autograd holds this, and must not hold the tape
+
+    @staticmethod
+    def start() -> "Tape | None":
+        """None inside a checkpoint, which keeps nothing, and expects the same tensors when it recomputes."""
+        hooks = tensors.saved_tensor_hooks()
+        is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks)
+
+    @staticmethod
+    def wrapping(function: Callable[..., Any], remake: Remake | None, saves: bool) -> Callable[..., object]:
+        """`function`, with a tape as its first argument. `saves` says that it saves what has, or gets, a recipe."""
+
+        def taped(tape: Tape | None, /, *args: object, **kwargs: object) -> object:
+            return function(*args, **kwargs) if tape is None else tape._call(function, remake, saves, args, kwargs)
+
+        return taped
+
+    def _call(
+        self, function: Callable[..., Any], remake: Remake | None, saves: bool, args: Any, kwargs: dict[str, object]
+    ) -> object:
+        target = self._view(args[0]) if remake and remake.is_in_place else None  # before it is overwritten
+        if saves:
+            tensors.push_saved_tensor_hooks(self._pack, _unpack)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            if saves:
+                tensors.pop_saved_tensor_hooks()
+        if remake is not None and type(result) is Tensor and not result.storage_offset():
+            self._record(remake, args, kwargs, result, target)
+        while self._slots:  # only now, since a call may save its own result
+            slot = self._slots.pop(0)
+            slot[0] = self._view(slot[0]) or Kept(slot[0], self._hooks)
+        return result
+
+    def _record(
+        self, remake: Remake, args: Any, kwargs: dict[str, object], result: Tensor, target: _View | None
+    ) -> None:
+        memory = tensors.storage_id(result)
+        if remake.is_in_place:
+            is_whole = target is not None and target.layout == target.recipe.layout
+            if not is_whole or any(tensors.share_memory(each, result) for each in (*args[1:], *kwargs.values())):
+                return
+        elif any(isinstance(each, Tensor) and tensors.storage_id(each) == memory for each in args):
+            return
+        held = [target] * remake.is_in_place + [
+            None if place in remake.left_out else self._held(each)
+            for place, each in enumerate(args)
+            if place >= remake.is_in_place
+        ]
+        recipe = _Recipe(remake, held, {name: self._held(each) for name, each in kwargs.items()}, result)
+        self._recipes[memory] = recipe, tensors.weak_memory(result)
+
+    def _view(self, tensor: Tensor) -> _View | None:
+        found = self._recipes.get(tensors.storage_id(tensor)) if type(tensor) is Tensor else None
+        if found is None or found[0].version != tensors.version(tensor) or found[0].layout[3] != tensor.dtype:
+            return None
+        return _View(found[0], tensor)
+
+    def _held(self, value: object) -> object:
+        if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+            return list(map(self._held, value))
+        if not isinstance(value, Tensor):
+            return value
+        if (view := self._view(value)) is not None:
+            return view
+        if tensors.is_in_parameter(value):
+            if id(value) not in self._weights:
+                self._weights[id(value)] = KeptWeight(value)
+            return self._weights[id(value)]
+        return Kept(value, self._hooks)
