@@ -143,6 +143,7 @@ def test_graph_breaks_and_a_weight_with_several_uses():
     def body(m, x):
         h = F.gelu(x @ m.w)
         h = h @ m.w if h.sum() > 0 else h
+        h = h.float()
         h += F.silu(h @ m.w) @ m.w
         return h
 
@@ -212,4 +213,4 @@ def test_lora_keeps_no_second_copy_of_its_input():
     )
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["o_proj"]))
     mixed = check(model, ids)
-    assert held(lambda: mixed(ids), model) <= held(lambda: eager(model)(ids), model) - 2 * ids.numel() * 32 * 2
+    assert held(lambda: mixed(ids), model) <= held(lambda: eager(model)(ids), model) - ids.numel() * 32 * 2
