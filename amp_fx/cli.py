@@ -3,19 +3,23 @@
 import argparse
 import io
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 import amp_fx
 from amp_fx import demo
 from amp_fx.compat import exports
-from amp_fx.export import api, torch_files
+from amp_fx.export import api, reference, torch_files
+from amp_fx.numerics import data_files, statistics
 from amp_fx.policy.files import built_in_names
+from amp_fx.support.batches import Batch
+from amp_fx.support.devices import size_name
 from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line, suggestion
 
 _DTYPES = {
@@ -59,11 +63,26 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     convert, explain = command(_convert, "convert"), command(_explain, "explain")
-    for each in (convert, explain):
+    compare, tune = command(_compare, "compare"), command(_tune, "tune")
+    for each in (convert, explain, compare, tune):
         each.add_argument("model", type=Path, metavar="MODEL.pt2", help="an fp32 program, from a source that you trust")
         each.add_argument("--device", help="whose tensors are cast (default: where the program's are)")
         each.add_argument("--dtype", help=f"{', '.join(_DTYPES)} (default: the device's)")
         each.add_argument("--policy", metavar="NAME_OR_FILE", help="a built-in table or a policy file")
+    for each in (compare, tune):
+        each.add_argument(
+            "--data",
+            type=Path,
+            nargs="+",
+            action="extend",
+            metavar="FILE",
+            help=".npz or .safetensors, one batch each, keyed by argument name (default: the program's example)",
+        )
+    compare.add_argument("--table", action="store_true", help="also print the measures of every module")
+    tune.add_argument("--rtol", type=float, help="the relative error that an output may have")
+    tune.add_argument("-o", "--output", type=Path, required=True, metavar="POLICY.toml", help="the file to write")
+    convert.add_argument("--compact", action="store_true", help="store embeddings and all other matrices in 16 bits")
+    convert.add_argument("--no-check", action="store_true", help="do not load and run the file before it is kept")
     convert.add_argument("--keep-io-types", action="store_true", help="keep the dtypes of the outputs")
     convert.add_argument("--format", help=f"{', '.join(api.FORMATS)} (default: by the suffix)")
     convert.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the file to write")
@@ -80,8 +99,52 @@ def _convert(options: argparse.Namespace) -> None:
     mixed = _transform(program, options, keep_io_types=options.keep_io_types)
     if mixed.training:
         raise ArgumentError(f"{options.model} was exported in training mode. Call model.eval(), and export it again.")
-    shapes = exports.dynamic_shapes_of(program, mixed)
-    print(f"wrote {amp_fx.export(amp_fx.freeze(mixed), options.output, dynamic_shapes=shapes, format=options.format)}")
+    shapes, frozen = exports.dynamic_shapes_of(program, mixed), amp_fx.freeze(mixed, compact=options.compact)
+    before = options.model.stat().st_size
+    path = amp_fx.export(
+        frozen, options.output, dynamic_shapes=shapes, format=options.format, check=not options.no_check
+    )
+    size = sum(each.stat().st_size for each in (path, *path.glob("*"), Path(f"{path}.data")) if each.is_file())
+    print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}")
+    if not options.no_check:
+        example = Batch(*program.example_inputs)
+        wide, ours = (reference.outcome(each, example) for each in (exports.module_of(program), frozen))
+        errors = (
+            statistics.relative_error([(ours[key], each)]) for key, each in wide.items() if each.is_floating_point()
+        )
+        print(f"Relative L2 error against fp32, on the example: {max(errors, default=0):.2e}.")
+
+
+def _compare(options: argparse.Namespace) -> None:
+    """Measure an fp32 program in mixed precision against itself, module by module."""
+    program = torch_files.read_pt2(options.model)
+    found = amp_fx.compare(program, _transform(program, options, capture=False), _batches(program, options))
+    given = [(f"--{name}", getattr(options, name)) for name in ("device", "dtype", "policy") if getattr(options, name)]
+    words = [
+        options.model,
+        *(word for pair in given for word in pair),
+        *(["--data", *options.data] if options.data else ()),
+    ]
+    print(*found.verdict(f"amp-fx tune {shlex.join(map(str, words))} -o policy.toml"), sep="\n")
+    if options.table:
+        print(f"\n{found.table()}")
+
+
+def _tune(options: argparse.Namespace) -> None:
+    """Find the few places of an fp32 program that must stay in fp32, and save them as a policy."""
+    program = torch_files.read_pt2(options.model)
+    batches, dtype = _batches(program, options), _dtype(options)
+    if options.output.exists() and any(map(options.output.samefile, (options.model, *(options.data or ())))):
+        raise ArgumentError(f"{options.output} is an input of this command. Write the policy to another file.")
+    policy = amp_fx.tune(program, batches, options.device, dtype, policy=options.policy, rtol=options.rtol)
+    policy.save(options.output)
+    for each in policy.overrides:
+        print(f"{each.rule}: {each}: {each.reason}")
+    print(f"wrote {options.output}, with {len(policy.overrides)} overrides")
+
+
+def _batches(program: torch.export.ExportedProgram, options: argparse.Namespace) -> list[Batch]:
+    return [data_files.batch_for(program, path) for path in options.data or ()] or [Batch(*program.example_inputs)]
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -104,14 +167,16 @@ def _demo(options: argparse.Namespace) -> int:
     return demo.run()
 
 
-def _transform(
-    program: torch.export.ExportedProgram, options: argparse.Namespace, keep_io_types: bool = False
-) -> torch.fx.GraphModule:
+def _dtype(options: argparse.Namespace) -> torch.dtype | None:
     name = options.dtype and options.dtype.lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
         raise ArgumentError(f"Unknown --dtype {options.dtype!r}.{suggestion(name, _DTYPES)} Use {', '.join(_DTYPES)}.")
+    return _DTYPES.get(name)
+
+
+def _transform(
+    program: torch.export.ExportedProgram, options: argparse.Namespace, **flags: Any
+) -> torch.fx.GraphModule:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NothingCastWarning)  # convert refuses, and explain shows it
-        return amp_fx.transform(
-            program, options.device, _DTYPES.get(name), policy=options.policy, keep_io_types=keep_io_types
-        )
+        return amp_fx.transform(program, options.device, _dtype(options), policy=options.policy, **flags)

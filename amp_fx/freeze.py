@@ -2,8 +2,9 @@
 
 import contextlib
 
-from torch import fx
+from torch import fx, nn
 
+from amp_fx.module import rounding
 from amp_fx.module.mixed import inside_of, twin, with_program
 from amp_fx.module.models import with_own_modules
 from amp_fx.module.transformation import Transformation
@@ -12,11 +13,14 @@ from amp_fx.support import copies
 from amp_fx.support.errors import ArgumentError, NoGraphError
 
 
-def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
+def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
     """Return an independent copy of `mixed` for inference, with the same results, bit for bit.
 
     A weight that is only used in low precision is stored in low precision alone. Whatever depends
     only on weights is computed once. Tensors that `forward` writes to stay as they are.
+
+    With `compact`, every weight of two or more dimensions is stored in low precision, embeddings too. The results
+    are then those of the model with these weights rounded.
 
     Example:
         >>> model = torch.nn.Linear(4, 2).eval()
@@ -32,14 +36,23 @@ def freeze(mixed: fx.GraphModule) -> fx.GraphModule:
         raise ArgumentError(f"mixed cannot be frozen, because {what} is in training mode. Call mixed.eval() first.")
     if inside.edited is not None:
         raise ArgumentError("mixed cannot be frozen, because its graph was edited. Freeze it first, and edit the copy.")
-    if not program.weights.is_trainable:
+    if not isinstance(compact, bool):
+        raise ArgumentError(f"compact must be True or False; got {compact!r}.")
+    if (stored := program.weights.pickled()) is None:
+        weights = FrozenWeights.sharing(with_own_modules(program.model))
+    elif compact:
+        weights = FrozenWeights(copies.copy_model(program.model, share_memory=True), *stored)
+    else:
         return twin(mixed, copies.copy_model(program.model))
-    weights = FrozenWeights.sharing(with_own_modules(program.model))
-    frozen = with_program(mixed, program.variant(weights=weights))
-    weights.separate(narrow=_learn_needs(inside_of(frozen)))
+    frozen = with_program(mixed, program := program.variant(weights=weights))
+    is_known = _learn_needs(inside_of(frozen))
+    rounded = weights.round(*rounding.choose(program), program.settings.dtype) if compact else {}
+    weights.separate(rounded, narrow=is_known)
+    if compact:  # its graphs have read these weights as they were
+        program.refresh()
     inside_of(frozen).views.forget()
     if program.example is not None and program.settings.capture and not weights.is_learning:
-        inside_of(frozen).program.preview(program.example)  # which makes the constants
+        program.preview(program.example)  # which makes the constants
     return frozen
 
 

@@ -1,10 +1,15 @@
 import io
+import re
+import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from oracle import FP16, assert_same, eager, mlp
+from safetensors.torch import save_file
+from torch import nn
 
 import amp_fx
 from amp_fx.cli import main
@@ -72,3 +77,52 @@ def test_a_reason_is_printed_in_any_encoding(tmp_path, monkeypatch):
     amp_fx.Policy.load("cpu").override("fp32", ops="gelu", reason="à").save(tmp_path / "policy.toml")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii", write_through=True))
     assert main(["policy", str(tmp_path / "policy.toml")]) == 0 and rb"\xe0" in written.getvalue()
+
+
+@pytest.fixture
+def overflowing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(3)]
+    blocks[1][0].weight.data *= 1e6
+    shapes = ({0: torch.export.Dim("batch")},)
+    torch.export.save(
+        torch.export.export(nn.Sequential(*blocks).eval(), (torch.randn(2, 8),), dynamic_shapes=shapes), "in.pt2"
+    )
+
+
+def test_from_nan_to_a_file(overflowing, capsys):
+    np.savez("a.npz", input=np.asfortranarray(np.random.default_rng(0).normal(size=(5, 8))).astype(">f8"))
+    save_file({"input": torch.randn(3, 8)}, "b.safetensors")
+    assert main(["convert", "in.pt2", "--dtype", "fp16", "-o", "out.pt2"]) == 1
+    assert "amp-fx tune" in capsys.readouterr().err
+    assert main(["compare", "in.pt2", "--dtype", "fp16", "--data", "a.npz", "b.safetensors"]) == 0
+    verdict = capsys.readouterr().out.splitlines()
+    assert len(verdict) < 8 and any(line.startswith("First inf or NaN: 1.0,") for line in verdict)
+    assert main(shlex.split(verdict[-1].partition("amp-fx ")[2])) == 0
+    assert [each.paths for each in amp_fx.Policy.load("policy.toml").overrides] == [("1.0",)]
+    assert main(["convert", "in.pt2", "--dtype", "fp16", "--policy", "policy.toml", "--compact", "-o", "out.pt2"]) == 0
+    assert re.search(r"wrote out.pt2: .* kB.*\nRelative L2 error .* \d\.\d\de-0[34]", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({}, "'input' is missing. Expected float32 of size [any, 8]"),
+        ({"inputs": np.ones((2, 8))}, "'inputs' is no argument. Expected input"),
+        ({"input": np.ones((2, 7))}, "'input' is float64 of size [2, 7]. Expected float32 of size [any, 8]"),
+        ({"input": np.ones((2, 8), "uint8")}, "'input' is uint8"),
+        ({"input": np.array([{}])}, "'input' holds text or objects"),
+        (b"PK\x03\x04", "is truncated"),
+    ],
+)
+def test_data_that_does_not_fit(content, words, model, tmp_path, capsys):
+    (tmp_path / "a.npz").write_bytes(content) if isinstance(content, bytes) else np.savez("a.npz", **content)
+    assert main(["compare", "in.pt2", "--data", "a.npz"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "a.npz" in line and words in line
+
+
+def test_a_truncated_program(model, tmp_path, capsys):
+    (tmp_path / "cut.pt2").write_bytes((tmp_path / "in.pt2").read_bytes()[:2000])
+    assert main(["tune", "cut.pt2", "-o", "policy.toml"]) == 1
+    assert "cut.pt2 is truncated" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import copy
 import gc
+import html
 import json
 import types
 
@@ -141,3 +142,36 @@ def test_nothing_to_measure_is_never_a_perfect_result():
     model.body = lambda m, x: torch.distributions.Normal(m.fc(x), 1)
     with pytest.raises(ValueError, match="returns a Normal"):
         amp_fx.compare(model, amp_fx.transform(model, "cpu"), [x])
+
+
+def test_the_verdict_comes_first_and_is_short():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(10)))
+    model[6][0].weight.data[:, 1] = -model[6][0].weight.data[:, 0].mul_(300)  # two large terms that cancel
+    model[5][0].weight.data[1], model[5][0].bias.data[1] = model[5][0].weight.data[0] * 1.01, model[5][0].bias.data[0]
+    found = amp_fx.compare(model, amp_fx.transform(model, "cpu"), [torch.randn(4, 8), torch.randn(4, 8) * 30])
+    text, worst = repr(found), max(found.batch_errors)
+    assert (
+        len(text.splitlines()) < 7 and f"{worst:.2e} in the worst batch" in text.splitlines()[0] and worst > found.error
+    )
+    assert next(iter(found.added_errors)) == "6.0" and "Most error is added by: 6.0" in text
+    assert 'amp_fx.tune(model, batches, "cpu", torch.bfloat16' in text and len(found.table().splitlines()) > 30
+    assert all(html.escape(line) in found._repr_html_() for line in found.verdict())
+
+
+def test_the_error_of_a_converted_model_stands_beside_ours():
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), torch.randn(4, 8)
+    found = amp_fx.compare(model, amp_fx.transform(model, "cpu"), [x])
+    assert found.converted_error == pytest.approx(
+        relative_error(copy.deepcopy(model).bfloat16()(x.bfloat16()), model(x))
+    )
+    assert model[1].weight.dtype == torch.float32
+    picky = Model(lambda m, x: m.fc(x @ torch.eye(8)), fc=nn.Linear(8, 8))
+    assert "model.to(bfloat16) does not run" in repr(amp_fx.compare(picky, amp_fx.transform(picky, "cpu"), [x]))
+
+
+def test_an_exported_program_is_measured_module_by_module():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.GELU()), nn.Linear(8, 8)), torch.randn(4, 8)
+    flat, own = (
+        amp_fx.compare(each, amp_fx.transform(each, "cpu"), [x]) for each in (torch.export.export(model, (x,)), model)
+    )
+    assert list(flat.modules) == ["0.0", "0.1", "0", "1"] and flat.records() == own.records()

@@ -132,7 +132,7 @@ def test_in_place_variants_and_operators_with_no_rule(chunk, most):
 def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
     """Fake tensors do not show what a kernel calls. A real run with no graph does."""
     checked, wrong = 0, set()
-    for info in chunk:
+    for info in (each for each in chunk if "embedding" not in each.name):  # max_norm calls `norm` on the CPU alone
         function = plain(info)
         live = amp_fx.transform(function, "cpu", FP16, policy="cuda", capture=False)
         for arguments in (each for sample in samples(info, most) for each in (sample, narrowed(sample, FP16))):

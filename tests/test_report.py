@@ -1,5 +1,7 @@
+import collections
 import json
 import re
+import xml.dom.minidom
 from xml.etree import ElementTree
 
 import pytest
@@ -117,3 +119,9 @@ def test_products_in_place_count_as_work():
     assert report.flop_shares == {"bfloat16": 0.5, "float32": 0.5}
     with pytest.raises(ValueError, match="must be a path"):
         report.filter(nn.Linear)
+
+
+def test_a_control_character_in_a_name_leaves_the_svg_whole(tmp_path):
+    model = nn.Sequential(collections.OrderedDict({"a\x01\x0b\ufffeb": nn.Linear(8, 8)}))
+    amp_fx.explain(amp_fx.transform(model, "cpu", example_inputs=torch.ones(2, 8))).save(tmp_path / "graph.svg")
+    assert "a\\x01" in "".join(xml.dom.minidom.parse(str(tmp_path / "graph.svg")).toxml())

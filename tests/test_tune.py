@@ -1,6 +1,7 @@
 """Each model has one planted fault between two healthy layers. It must be found, and nothing else."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -194,3 +195,11 @@ def test_a_table_that_is_built_at_the_first_call_is_built_in_each_trial():
 def test_the_cause_of_a_refusal_is_named(build, options, message):
     with pytest.raises(amp_fx.AmpFxError, match=message):
         amp_fx.tune(build(), [torch.randn(3, 8)], "cpu", **options)
+
+
+def test_it_says_when_the_other_dtype_would_do_better():
+    model, batches = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), [torch.randn(8, 16)]
+    with pytest.warns(UserWarning, match="In float16, the error is .* consider that dtype"):
+        assert amp_fx.tune(model, batches, "cpu", torch.bfloat16, rtol=2e-3).overrides
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert amp_fx.tune(model, batches, "cpu", torch.float16, rtol=1e-4).overrides

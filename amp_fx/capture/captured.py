@@ -65,9 +65,15 @@ class Captured:
             place for place, each in enumerate(signature.inputs) if isinstance(each.origin, Attribute | Constant)
         ]
         constant_inputs = weights.constant_inputs(static, lasting if self.is_whole else ())
+        rounded = {place: weight for place, each in static.items() if (weight := weights.rounded(each))}
         traced = Traced(module.graph, module, Site.current(), signature)
         self.lowered = lower(
-            traced, settings.rulebook, form, constant_inputs=constant_inputs, recomputes=settings.recompute
+            traced,
+            settings.rulebook,
+            form,
+            constant_inputs=constant_inputs,
+            rounded_inputs=rounded,
+            recomputes=settings.recompute,
         )
         self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
 

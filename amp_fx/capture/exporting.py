@@ -30,7 +30,7 @@ class Recording:
 def trace(tracer: exports.Tracer, run: Callable[[], object], weights: Weights, needs_one_dtype: bool) -> Recording:
     """Call `run`, which `tracer` records, and make the casts among the new nodes explicit."""
     graph, site = tracer.graph, Site.current()
-    with _widened(graph, weights) as stored:
+    with _widened(tracer, weights) as stored:
         before = set(graph.nodes)
         with exports.on_each_node(tracer, _stamp), WideningWrites():
             result = run()
@@ -41,7 +41,7 @@ def trace(tracer: exports.Tracer, run: Callable[[], object], weights: Weights, n
     traced, rulebook = Traced(graph, tracer.root, site, before=before), context.current().rulebook
     lowered = lower(traced, rulebook, Form.EXPORTED, stored=stored, needs_one_dtype=needs_one_dtype)
     lowered.refuse_opaque("A plain graph cannot run autocast")
-    for widened in stored:
+    for widened in [node for node, weight in stored.items() if weight.is_narrowed]:
         graphs.replace(widened, widened.args[0])
     for node in new_nodes:
         if node.op == "get_attr" and not node.users and not graphs.is_erased(node):  # a shared cast has left it idle
@@ -58,7 +58,7 @@ def _stamp(node: fx.Node) -> None:
 
 
 @contextlib.contextmanager
-def _widened(graph: fx.Graph, weights: Weights) -> Iterator[dict[fx.Node, Weight]]:
+def _widened(tracer: exports.Tracer, weights: Weights) -> Iterator[dict[fx.Node, Weight]]:
     """Show the model its frozen weights in their original dtype, through casts that are removed again."""
     nodes: dict[fx.Node, Weight] = {}
     wide: dict[int, Tensor] = {}
@@ -67,7 +67,9 @@ def _widened(graph: fx.Graph, weights: Weights) -> Iterator[dict[fx.Node, Weight
         if (weight := weights.by_name().get(name)) is not None and weight.is_narrowed:
             if id(holder[key]) not in wide:
                 wide[id(holder[key])] = graphs.TO_COPY(holder[key], dtype=weight.dtype)
-                nodes[next(iter(reversed(graph.nodes)))] = weight
+                nodes[next(iter(reversed(tracer.graph.nodes)))] = weight
             entries.append((holder, key, holder[key], wide[id(holder[key])]))
+        elif weight is not None and (node := exports.node_of(tracer, holder[key])) is not None:
+            nodes[node] = weight  # to learn how it is read
     with Overlay(entries):
         yield nodes

@@ -171,6 +171,38 @@ def drop_provenance(program: torch.export.ExportedProgram) -> None:
                 node.meta.pop(key, None)
 
 
+@contextlib.contextmanager
+def following_outputs(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """A block in which the graphs of `program` are edited. Its signature names its outputs."""
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        yield
+    for module in program.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            module.recompile()
+
+
+def node_of(tracer: Tracer, tensor: torch.Tensor) -> fx.Node | None:
+    """The node that stands for `tensor` in the graph that is being recorded."""
+    return tracer.tensor_tracker[tensor].proxy.node if tensor in tracer.tensor_tracker else None
+
+
+def drop_unread_weights(program: torch.export.ExportedProgram) -> None:
+    """Such as a pooler whose result is not returned."""
+    specs = program.graph_signature.input_specs
+    written = {each.target for each in program.graph_signature.output_specs}
+    for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
+        if (
+            spec.kind.name in ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
+            and not node.users
+            and spec.target not in written
+        ):
+            program.graph.erase_node(node)
+            specs.remove(spec)
+            program.state_dict.pop(spec.target, None)
+            program.constants.pop(spec.target, None)
+    program.graph_module.recompile()
+
+
 def user_inputs(program: torch.export.ExportedProgram) -> list[fx.Node]:
     """The placeholder for each leaf of the call's arguments."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)

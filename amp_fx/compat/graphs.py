@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import keyword
 import operator
 import re
 import threading
@@ -309,7 +310,8 @@ def get_attr(graph: fx.Graph, path: str) -> fx.Node:
 
 def safe_path(path: str) -> str:
     """FX writes module names into its code unescaped, so odd ones have to escape themselves."""
-    return path if re.fullmatch(r"[\w.]*", path) else _Path(path)
+    is_plain = re.fullmatch(r"[\w.]*", path) and not any(map(keyword.iskeyword, path.split(".")))
+    return path if is_plain else _Path(path)
 
 
 class _Path(str):
@@ -318,16 +320,18 @@ class _Path(str):
 
 
 class _Name(str):
+    def isidentifier(self) -> bool:
+        return super().isidentifier() and not keyword.iskeyword(self)
+
     def __format__(self, spec: str) -> str:
         return self.encode("unicode_escape").decode().replace('"', '\\"') if not self.isidentifier() else str(self)
 
 
 def index(graph: fx.Graph, node: fx.Node, path: Sequence[Any], name: str | None = None) -> fx.Node:
     """Nodes that follow a pytree key path into the value of `node`."""
-    for key in path:
+    for key, step in zip(path, tensors.key_names(tuple(path)), strict=True):
         function = getattr if hasattr(key, "name") else operator.getitem
-        step = key.name if hasattr(key, "name") else key.idx if hasattr(key, "idx") else key.key
-        node = graph.create_node("call_function", function, (node, step), name=name)
+        node = graph.create_node("call_function", function, (node, step), name=name)  # type: ignore[arg-type]
     return node
 
 

@@ -70,6 +70,11 @@ def tree_flatten_with_path(
     return list(walk(tree, ())), tree_flatten(tree, is_leaf)[1]
 
 
+def key_names(path: KeyPath) -> list[object]:
+    """The index, key or attribute name of each step."""
+    return [next(getattr(key, name) for name in ("idx", "key", "name") if hasattr(key, name)) for key in path]
+
+
 def as_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
     """A leaf of this class, made past a constructor that may want other arguments."""
     return Tensor._make_subclass(cls, data, requires_grad)

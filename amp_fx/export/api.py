@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import fx
+from torch import nn
 
-from amp_fx.export import onnx_file, python_folder, torch_files, tracing
+from amp_fx.export import onnx_file, python_folder, self_check, torch_files, tracing
 from amp_fx.export.tracing import Shapes, Trace
 from amp_fx.support import atomic
 from amp_fx.support.batches import Inputs, Keywords
@@ -19,30 +19,47 @@ class Format:
     """How one kind of file is made."""
 
     write: Callable[[Trace, Path], None]
+    load: self_check.Load
     suffixes: tuple[str, ...] = ()
     is_folder: bool = False
     keeps_grad: bool = False
-    needs_one_dtype: bool = False
+    is_onnx: bool = False
+    is_exact: bool = True
     check_available: Callable[[], None] = lambda: None
     check_replaceable: Callable[[Path], None] = lambda path: None
 
 
 FORMATS = {
-    "pt2": Format(torch_files.write_pt2, (".pt2",), keeps_grad=True),
-    "onnx": Format(onnx_file.write, (".onnx",), needs_one_dtype=True, check_available=onnx_file.check_available),
-    "torchscript": Format(torch_files.write_torchscript, check_available=torch_files.check_torchscript),
-    "python": Format(python_folder.write, is_folder=True, check_replaceable=python_folder.check_replaceable),
+    "pt2": Format(torch_files.write_pt2, torch_files.load_pt2, (".pt2",), keeps_grad=True),
+    "onnx": Format(
+        onnx_file.write,
+        onnx_file.load,
+        (".onnx",),
+        is_onnx=True,
+        is_exact=False,
+        check_available=onnx_file.check_available,
+    ),
+    "torchscript": Format(
+        torch_files.write_torchscript,
+        torch_files.load_torchscript,
+        is_exact=False,
+        check_available=torch_files.check_torchscript,
+    ),
+    "python": Format(
+        python_folder.write, python_folder.load, is_folder=True, check_replaceable=python_folder.check_replaceable
+    ),
 }
 
 
 def export(
-    mixed: fx.GraphModule,
+    mixed: nn.Module,
     path: str | os.PathLike[str],
     *,
     example_inputs: Inputs = None,
     example_kwargs: Keywords = None,
     dynamic_shapes: Shapes = None,
     format: str | None = None,
+    check: bool = True,
 ) -> Path:
     """Write `mixed` to a file that runs without amp_fx and without autocast, and return its path.
 
@@ -53,6 +70,7 @@ def export(
         example_kwargs: likewise.
         dynamic_shapes: as for `torch.export.export`. By default, all that the model allows; `{}` for none.
         format: `pt2`, `onnx`, `torchscript` or `python`.
+        check: load the file and run the example before anything is replaced. That takes memory for the file's weights.
 
     Example:
         >>> mixed = amp_fx.transform(torch.nn.Linear(4, 2), "cpu", example_inputs=torch.randn(3, 4))
@@ -66,7 +84,7 @@ def export(
     chosen.check_replaceable(destination)
     with atomic.staged(destination, folder=chosen.is_folder) as scratch:
         trace = tracing.trace(
-            mixed, example, dynamic_shapes, keeps_grad=chosen.keeps_grad, needs_one_dtype=chosen.needs_one_dtype
+            mixed, example, dynamic_shapes, keeps_grad=chosen.keeps_grad, for_file=True, for_onnx=chosen.is_onnx
         )
         try:
             chosen.write(trace, scratch)
@@ -74,6 +92,8 @@ def export(
             raise
         except Exception as error:
             raise AmpFxError(f"The {name} format cannot hold this model: {first_line(_root(error))}") from error
+        if check:
+            self_check.run(trace, scratch, chosen.load, is_exact=chosen.is_exact)
     return destination
 
 

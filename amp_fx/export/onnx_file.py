@@ -1,13 +1,17 @@
 """ONNX, through PyTorch's exporter."""
 
-import importlib
+import importlib.util
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.export import onnx_names
 from amp_fx.export.tracing import Trace
+from amp_fx.passes import one_dtype
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 
@@ -30,19 +34,56 @@ def write(trace: Trace, path: Path) -> None:
     import onnx
 
     program = trace.exported
+    with exports.following_outputs(program):  # only now, since this changes bits that the tracing has compared
+        one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
     exports.drop_provenance(program)
     _warn_of_size_limits(program)
     values = tensors.tensors_in([graphs.value_of(node) for node in program.graph.nodes])
     opset = _BFLOAT16_OPSET if any(each.dtype == torch.bfloat16 for each in values) else None
-    keys = program.call_spec.out_spec.context if program.call_spec.out_spec.type is dict else []
-    names = list(map(str, keys)) if len(keys) == program.call_spec.out_spec.num_leaves else None
     with warnings.catch_warnings(action="ignore"), exports.quiet_logs():
-        exported = torch.onnx.export(program, (), opset_version=opset, output_names=names, verbose=False)
+        exported = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert exported is not None
     for node in exported.model.graph:
         node.metadata_props.clear()  # the source of each node, which can outweigh a small model
+    onnx_names.rename(exported.model.graph, trace)
     exported.save(path)
     onnx.checker.check_model(path, full_check=True)
+
+
+def load(trace: Trace, path: Path) -> Callable[..., object]:
+    """The file in onnxruntime, or else in ONNX's own evaluator, which is slow but has bfloat16 kernels."""
+    import onnx.reference
+
+    program = trace.exported
+    values = tensors.tensors_in([graphs.value_of(node) for node in program.graph.nodes])
+    if any(each.dtype == torch.bfloat16 for each in values) or importlib.util.find_spec("onnxruntime") is None:
+        session = onnx.reference.ReferenceEvaluator(str(path))
+        names = session.input_names
+    else:
+        import onnxruntime
+
+        try:
+            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+            names = [each.name for each in session.get_inputs()]
+        except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+            session = onnx.reference.ReferenceEvaluator(str(path))
+            names = session.input_names
+
+    def run(*args: object, **kwargs: object) -> list[torch.Tensor]:
+        with warnings.catch_warnings(action="ignore"):  # NumPy's, of overflows that the check will name
+            found = session.run(None, dict(zip(names, map(_array, tensors.tensors_in((args, kwargs))), strict=True)))
+        return [torch.tensor(each.astype("float32") if each.dtype.name == "bfloat16" else each) for each in found]
+
+    return run
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    import ml_dtypes  # which onnx needs too
+
+    tensor = tensor.detach().cpu().contiguous()
+    return (
+        tensor.view(torch.uint16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
 
 
 def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:

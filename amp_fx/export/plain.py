@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, fx, nn
@@ -83,6 +84,11 @@ def _safe_path(path: str, number: int) -> str:
     parts = [re.sub(r"\W", "_", each, flags=re.ASCII) for each in path.split(".")]
     cleaned = ".".join(each + "_" * keyword.iskeyword(each) for each in parts)
     return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"
+
+
+def by_position(module: Callable[..., object]) -> Callable[..., object]:
+    """A file of such a graph, to be called as the model is. Its arguments may have other names."""
+    return lambda *args, **kwargs: module(*args, *kwargs.values())
 
 
 def tensors_of(module: fx.GraphModule) -> dict[str, Tensor]:

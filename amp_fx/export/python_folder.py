@@ -2,7 +2,9 @@
 
 import re
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, fx, nn
 
@@ -94,6 +96,13 @@ def write(trace: Trace, path: Path) -> None:
     save_file(
         {name: each.detach().cpu().contiguous().clone() for name, each in stored.items()}, path / "weights.safetensors"
     )
+
+
+def load(trace: Trace, path: Path) -> Callable[..., object]:
+    """The folder, ready to call. Importing it would leave a cache in it."""
+    scope: dict[str, Any] = {"__file__": str(path / "model.py"), "__name__": "model"}
+    exec(compile((path / "model.py").read_bytes(), scope["__file__"], "exec"), scope)
+    return plain.by_position(scope["load"](*(each.device for each in trace.example.tensors()[:1])))
 
 
 def _methods(name: str, module: fx.GraphModule, imports: set[str]) -> list[str]:

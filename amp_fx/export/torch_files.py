@@ -1,8 +1,12 @@
 """PyTorch's own formats: `.pt2` and TorchScript."""
 
+import io
 import re
 import warnings
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,16 +26,56 @@ def write_pt2(trace: Trace, path: Path) -> None:
         if re.search(r'["\\\n\r]', name):  # loading would write it into Python code, unescaped
             raise AmpFxError(f'The pt2 format cannot hold the name {name!r}. Rename it, or use format="python".')
     exports.require_dtypes(program)
+    exports.drop_unread_weights(program)
     exports.drop_provenance(program)
-    with path.open("wb") as file:
+    with _Patient(path) as file:
         torch.export.save(program, file)
+
+
+class _Patient(io.FileIO):
+    """Raises only when it is closed. If PyTorch's writer meets an error such as a full disk, it ends the process."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w")
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and self._error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return size
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self._error is not None:
+            raise self._error
+
+
+def load_pt2(trace: Trace, path: Path) -> Callable[..., object]:
+    """The file, ready to call."""
+    return read_pt2(path).module()
+
+
+def load_torchscript(trace: Trace, path: Path) -> Callable[..., object]:
+    """The file, ready to call."""
+    with warnings.catch_warnings(action="ignore"):
+        return plain.by_position(torch.jit.load(path))
 
 
 def read_pt2(path: Path) -> torch.export.ExportedProgram:
     """Load a program. This unpickles, so the file must come from a trusted source."""
     try:
         with path.open("rb") as file, exports.quiet_logs():
-            return torch.export.load(file)
+            if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
+                raise ArgumentError(f"{path} is truncated: its archive has no end. Copy or export it again.")
+            file.seek(0)
+            program = torch.export.load(file)
+    except ArgumentError:
+        raise
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:
@@ -39,6 +83,9 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
             f"{path} is not a whole .pt2 file that this PyTorch can load ({first_line(error)[:120]}). "
             "Make one with torch.export.save."
         ) from error
+    if program.example_inputs is None:
+        raise ArgumentError(f"{path} has no example inputs. Save the program as torch.export.export returns it.")
+    return program
 
 
 def check_torchscript() -> None:
@@ -61,7 +108,9 @@ def write_torchscript(trace: Trace, path: Path) -> None:
             node.type = _annotation(graphs.value_of(node))
     module.recompile()
     with warnings.catch_warnings(action="ignore"):  # of its deprecation, which the user's choice has settled
-        torch.jit.script(module.eval()).save(str(path))
+        scripted = torch.jit.script(module.eval())
+        with _Patient(path) as file:
+            torch.jit.save(scripted, file)
 
 
 def _annotation(example: object) -> object:

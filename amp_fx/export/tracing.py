@@ -2,8 +2,8 @@
 
 import contextlib
 import traceback
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture.exporting import Recording
 from amp_fx.compat import exports, graphs, modules, sizes, tensors
-from amp_fx.export import unit_sizes
-from amp_fx.module.mixed import inside_of, twin
+from amp_fx.export import caches, reference, unit_sizes
+from amp_fx.export.caches import Decoding
+from amp_fx.export.reference import Reference
+from amp_fx.module.mixed import inside_of, with_program
 from amp_fx.module.program import Program
 from amp_fx.module.routes import Exported
+from amp_fx.policy.operators import RECURRENT
+from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.support import copies, source
 from amp_fx.support.batches import Batch, Inputs, Keywords
@@ -33,6 +37,10 @@ class Trace:
     source: Program
     keeps_grad: bool  # whether it was traced with grad on
     gradients: exports.Gradients
+    example: Batch  # as the graph takes it
+    reference: Reference
+    argument_names: list[str]  # of those that can be passed by position
+    cache_name: str | None
 
 
 def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
@@ -46,76 +54,117 @@ def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
 
 
 def trace(
-    mixed: nn.Module, example: Batch, shapes: Shapes, *, keeps_grad: bool, needs_one_dtype: bool = False
+    mixed: nn.Module,
+    example: Batch,
+    shapes: Shapes,
+    *,
+    keeps_grad: bool,
+    for_file: bool = False,
+    for_onnx: bool = False,
 ) -> Trace:
     """The user's model is not touched, since a copy is traced."""
     inside = inside_of(mixed)
     program, keeps_grad = inside.program, keeps_grad and inside.program.weights.is_trainable
+    names, decoding = modules.positional_names(program.forward), None
     with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
-        route = Exported(needs_one_dtype, program.fp32_dtypes(example) if program.settings.keep_io_types else None)
-        shell: nn.Module = _Shell(twin(mixed, copies.copy_model(program.model, share_memory=True), route))
+        route = Exported(for_onnx, program.fp32_dtypes(example) if program.settings.keep_io_types else None)
+        copied = program.for_copy(copies.copy_model(program.model, share_memory=True))
+        copied = _with_whole_recurrent_layers(copied) if for_onnx else copied
+        model = Reference(with_program(mixed, copied))
+        if caches.place_in(example) is not None:
+            decoding = Decoding(example, names, model.fill)
+            example, model = decoding.example(*decoding.lengths), replace(model, adapt=decoding.with_cache)
+
+        def shell() -> nn.Module:
+            if inside.edited is not None:
+                return fx.GraphModule(mixed, graphs.copy_of(inside.edited.view.graph))
+            return _Shell(with_program(mixed, copied, route), model.adapt)
+
         if inside.edited is not None:  # nothing says for which other shapes the edit holds
             if modules.has_hooks(mixed):
                 raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
-            example = Batch(tuple(inside.edited.arguments(program, example)))
-            shell, shapes = fx.GraphModule(mixed, graphs.copy_of(inside.edited.view.graph)), shapes or {}
+            example, shapes = Batch(tuple(inside.edited.arguments(program, example))), shapes or {}
         with exports.watching_gradients() as gradients:
-            exported = _most_dynamic(shell, example, shapes, mixed)
+            exported = _most_dynamic(shell(), example, shapes, model, decoding)
+            # Only this trace may have shown that the file needs no more than 16 bits of some frozen weights.
+            if for_file and copied.weights.narrow_as_read():
+                program, exported = copied, _most_dynamic(shell(), example, shapes, model, decoding)
     for recording in route.recordings[-1:]:
-        _check_casts(recording, program.settings)
+        _check_casts(recording, inside.program.settings)
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
-    return Trace(exported, program, keeps_grad, gradients)
+    names += [f"input_{place}" for place in range(len(names), len(example.args))]
+    return Trace(exported, program, keeps_grad, gradients, example, model, names, decoding.name if decoding else None)
+
+
+def _with_whole_recurrent_layers(program: Program) -> Program:
+    """ONNX has an operator for each, which takes one dtype, as cuDNN's does."""
+    rulebook = program.settings.rulebook
+    named = {op for each in rulebook.policy.overrides for op in each.ops}
+    policy = rulebook.policy.override("lower", ops=sorted(RECURRENT - named)) if RECURRENT - named else rulebook.policy
+    return program.variant(settings=replace(program.settings, rulebook=Rulebook(rulebook.device, policy)))
 
 
 class _Shell(nn.Module):
-    """Has the model's tensors under their own names, and returns plain containers."""
+    """Has the model's tensors under their own names, and takes and returns plain containers."""
 
-    def __init__(self, mixed: fx.GraphModule) -> None:
+    def __init__(self, mixed: fx.GraphModule, adapt: Callable[[Batch], Batch]) -> None:
         super().__init__()
         program = inside_of(mixed).program
         model = modules.without_keywords(program.model)
         vars(self).update({name: getattr(model, name) for name in modules.SHARED_STATE})
 
         def forward(*args: object, **kwargs: object) -> object:
-            return _plain(mixed(*args, **kwargs), "the result")
+            batch = adapt(Batch(args, kwargs))
+            return reference.plain(mixed(*batch.args, **batch.kwargs))
 
         if (signature := modules.signature_of(program.forward)) is not None:
             forward.__signature__ = signature  # type: ignore[attr-defined]
         self.forward = forward  # type: ignore[method-assign]
 
 
-def _plain(value: object, name: str) -> object:
-    """A file that named a library's output class could be loaded only where that library is imported."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item, repr(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_plain(item, name) for item in value)
-    if isinstance(value, Tensor | bool | int | float | str | torch.SymInt | torch.SymFloat | torch.SymBool | None):
-        return value
-    if hasattr(value, "__dataclass_fields__"):
-        return _plain(vars(value), name)
-    raise AmpFxError(
-        f"A plain graph cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
-        "for a language model, pass use_cache=False in example_kwargs."
-    )
-
-
-def _most_dynamic(shell: nn.Module, example: Batch, shapes: Shapes, mixed: nn.Module) -> torch.export.ExportedProgram:
+def _most_dynamic(
+    shell: nn.Module, example: Batch, shapes: Shapes, model: Reference, decoding: Decoding | None
+) -> torch.export.ExportedProgram:
     if isinstance(shapes, torch.export.ShapesCollection):  # it knows the example's tensors by identity
         shapes = shapes.dynamic_shapes(shell, example.args, example.kwargs)
+    if shapes is None and decoding is not None:
+        return _for_all_lengths(shell, model, decoding)
     # Tracing fixes any size that is 1, so a batch of one is doubled, unless the model treats it specially.
     if shapes is None and (doubled := _doubled(example)) is not None:
         with contextlib.suppress(AmpFxError):
             wider = _export(shell, doubled, _ALL)
-            if unit_sizes.agrees(wider, mixed, example):
-                return unit_sizes.checked(wider, mixed, doubled)
+            if unit_sizes.agrees(wider, model, example):
+                return unit_sizes.checked(wider, model, doubled)
     try:
         exported = _export(shell, example, _ALL if shapes is None else shapes or None)
     except AmpFxError:
         if shapes is not None:
             raise
         return _export(shell, example, None)
-    return unit_sizes.checked(exported, mixed, example)
+    return unit_sizes.checked(exported, model, example)
+
+
+def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> torch.export.ExportedProgram:
+    """One graph for the prompt, whose cache is empty, and for each step, which has one token."""
+    past, new = (max(each, 2) for each in decoding.lengths)
+    example = _doubled(decoding.example(past, new)) or decoding.example(past, new)
+    exported = _export(shell, example, _ALL)
+    for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
+        if not unit_sizes.agrees(exported, model, decoding.example(*lengths)):
+            raise AmpFxError(
+                f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
+                "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
+            )
+    other = decoding.example(past + 1, new + 1)
+    pairs = zip(*(tensors.tree_leaves((each.args, each.kwargs)) for each in (example, other)), strict=True)
+    tried = {
+        (index, dim)
+        for index, (one, two) in enumerate(pairs)
+        if isinstance(one, Tensor)
+        for dim in range(1, one.dim())
+        if one.shape[dim] != two.shape[dim]
+    }
+    return unit_sizes.checked(exported, model, example, tried)
 
 
 def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.ExportedProgram:
@@ -142,7 +191,9 @@ def _doubled(example: Batch) -> Batch | None:
 def _all_dynamic(shell: nn.Module, batch: Batch) -> Shapes:
     shapes = torch.export.ShapesCollection()
     for tensor in batch.tensors():
-        is_image = tensor.dim() > 3 and tensor.is_floating_point()
+        is_image = tensor.dim() > 3 and any(
+            each.shape[1:2] == tensor.shape[1:2] for each in shell.parameters() if each.dim() == tensor.dim()
+        )
         shapes[tensor] = dict.fromkeys(range(1 if is_image else tensor.dim()), torch.export.Dim.AUTO)
     return shapes.dynamic_shapes(shell, batch.args, batch.kwargs)
 

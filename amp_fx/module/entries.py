@@ -33,8 +33,7 @@ _hooked: PerThread[tuple[nn.Module, object]] = PerThread()
 
 def names_for(module: nn.Module) -> tuple[str, ...]:
     """The methods of `module` that may compute, such as `forward` and `generate`."""
-    has_forward = getattr(module.forward, "__func__", None) is not nn.Module.forward
-    return ("forward",) * has_forward + _public_methods(cast(type, type(module)))
+    return ("forward",) * module_regions.has_forward(module) + _public_methods(cast(type, type(module)))
 
 
 @functools.lru_cache(maxsize=1024)

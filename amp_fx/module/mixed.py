@@ -19,11 +19,13 @@ from amp_fx.module.program import Program
 from amp_fx.module.routes import Route
 from amp_fx.module.transformation import Transformation
 from amp_fx.passes.standalone import HOLDER
+from amp_fx.runtime.weights import Showing
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
+_SAVING = ("save", "push_to_")  # methods that write the weights out, and so must see them as they are stored
 _CONTAINER_METHODS = ("__len__", "__iter__", "__contains__", "__getitem__", "__setitem__", "__delitem__")
 
 
@@ -254,6 +256,9 @@ def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., obj
 
     @functools.wraps(method)
     def call(*args: object, **kwargs: object) -> object:
+        if name.startswith(_SAVING) and not inside.program.weights.is_trainable:
+            with inside.program.weights.showing(Showing.STORED):
+                return method(*args, **kwargs)
         result = inside.call_method(overridden, Batch(args, kwargs))
         return mixed if result is inside.program.model else result
 

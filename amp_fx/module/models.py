@@ -44,14 +44,20 @@ def with_own_modules(model: nn.Module) -> nn.Module:
     """`model` in a form whose copies are independent, if it is a function that names modules in eval mode."""
     if type(model) is not Function or not inspect.isfunction(function := model.forward):
         return model
-    reached = inspect.getclosurevars(function)
     named = {
         name: value
-        for name, value in {**reached.globals, **reached.nonlocals}.items()
-        if isinstance(value, nn.Module)
-        and not any(each.training or isinstance(each, modules.Delegate) for each in value.modules())
+        for name, value in modules_named_by(function).items()
+        if not any(each.training or isinstance(each, modules.Delegate) for each in value.modules())
     }
     return OwningFunction(function, named) if named else model
+
+
+def modules_named_by(function: object) -> dict[str, nn.Module]:
+    """The modules that a plain function names, in its closure or among its globals."""
+    if not inspect.isfunction(function):
+        return {}
+    found = inspect.getclosurevars(function)
+    return {name: each for name, each in {**found.globals, **found.nonlocals}.items() if isinstance(each, nn.Module)}
 
 
 def _rebound(function: types.FunctionType, values: dict[str, nn.Module]) -> Callable[..., object]:

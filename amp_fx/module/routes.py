@@ -41,7 +41,7 @@ class Eager:
         return program.with_io_types(result, batch, part)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
-        with program.running(self.showing, has_graphs=False):
+        with program.running(self.showing, has_graphs=False), program.weights.readable_by_python():
             result = method(*batch.args, **batch.kwargs)
         return program.weights.finish(result)
 

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,11 +14,12 @@ from tqdm import tqdm
 
 from amp_fx.compat import tensors
 from amp_fx.compat.patches import Patch
+from amp_fx.compat.state import State
 from amp_fx.module.mixed import MixedModule, inside_of, twin
 from amp_fx.module.models import as_module
-from amp_fx.numerics import sandbox
-from amp_fx.numerics.comparison import GRADIENT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
-from amp_fx.numerics.sandbox import Sample, Sandbox
+from amp_fx.numerics import boundaries, sandbox, statistics
+from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
+from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
 from amp_fx.support import copies, results, source
 from amp_fx.support.devices import LOW_DTYPES
@@ -62,7 +65,13 @@ def compare(
             f"Are the tensors on {program.settings.device}, and is casting enabled?"
         )
     return Comparison(
-        program.settings.dtype, comparer.bit_equal, list(comparer.measures.values()), comparer.first_non_finite
+        program.settings.dtype,
+        comparer.bit_equal,
+        list(comparer.measures.values()),
+        comparer.first_non_finite,
+        comparer.batch_errors,
+        max(comparer.converted_errors, default=None),
+        program.settings.device,
     )
 
 
@@ -78,6 +87,11 @@ class _Comparer:
         self.measures: dict[tuple[str, str], Measure] = {}
         self.first_non_finite: dict[str, str] = {}
         self.bit_equal, self.ran_low = True, False
+        self.batch_errors: list[float] = []
+        self.converted_errors: list[float] = []
+        converted = copies.copy_model(root, share_memory=True).to(original.settings.dtype)
+        self._converted: Sandbox | None = Sandbox(converted)
+        self._method = method
 
     def add(self, sample: Sample) -> None:
         expected: dict[Key, Tensor] = {}
@@ -107,31 +121,47 @@ class _Comparer:
         for kind, actual, wanted in ((OUTPUT, ours.outputs, fp32.outputs), (GRADIENT, ours.gradients, fp32.gradients)):
             for name in [name for name in wanted if name in actual and wanted[name].is_floating_point()]:
                 self._add(kind, name, actual[name], wanted[name])
+        self.batch_errors.append(_worst_output(ours, fp32))
+        self._add_converted(sample, fp32)
         self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
 
     def _eagerly(self, *args: Any, **kwargs: Any) -> Any:
-        with self._program.running(previewing=True):
+        with self._program.running(previewing=True), self._program.weights.readable_by_python():
             return self._program.target(*args, **kwargs)
 
     def _add(self, kind: str, name: str, actual: Tensor, expected: Tensor) -> None:
         direction = "backward" if kind in (GRADIENT, MODULE_GRADIENT) else "forward"
-        if kind == _INPUT:
-            lost = actual.shape == expected.shape and bool((~actual.isfinite() & (expected.abs() < 1e37)).any())
-            name = name.rpartition(".")[0]  # it arose in the code that called the module
+        measure = self.measures.setdefault((kind, name), Measure(name, kind, self._program.settings.dtype))
+        self.ran_low |= actual.dtype in LOW_DTYPES and actual.dtype != expected.dtype
+        if measure.add(actual, expected):  # in an input, it arose in the code that called the module
+            self.first_non_finite.setdefault(direction, name.rpartition(".")[0] if kind == INPUT else name)
+
+    def _add_converted(self, sample: Sample, fp32: Outcome) -> None:
+        """Measure `model.to(dtype)`, unless that has failed before."""
+        if self._converted is None:
+            return
+        dtype, method = self._program.settings.dtype, self._method
+        batch = sample.batch.map(lambda each: each.to(dtype) if each.dtype == torch.float32 else each)
+        try:
+            with State.current().off().installed():
+                call = getattr(self._converted.model, method) if method else self._converted.model
+                outcome = self._converted.run(call, dataclasses.replace(sample, batch=batch))
+        except Exception:  # many models make float32 tensors of their own
+            self._converted, self.converted_errors = None, []
         else:
-            measure = self.measures.setdefault((kind, name), Measure(name, kind, self._program.settings.dtype))
-            lost = bool(measure.add(actual, expected))
-            self.ran_low |= actual.dtype in LOW_DTYPES and actual.dtype != expected.dtype
-        if lost:
-            self.first_non_finite.setdefault(direction, name)
+            self.converted_errors.append(_worst_output(outcome, fp32))
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
-        with self._program.settings.state(previewing=True).installed(), Patch.FAST_PATH.applied(lambda _: False):
+        with self._program.settings.block(previewing=True), Patch.FAST_PATH.applied(lambda _: False):
             yield
 
 
-_INPUT = "input"
+def _worst_output(outcome: Outcome, fp32: Outcome) -> float:
+    wanted = {name: each for name, each in fp32.outputs.items() if each.is_floating_point()}
+    if not wanted.keys() <= outcome.outputs.keys():
+        return math.inf
+    return max((statistics.relative_error([(outcome.outputs[name], each)]) for name, each in wanted.items()), default=0)
 
 
 @contextlib.contextmanager
@@ -148,15 +178,7 @@ def _watching(model: nn.Module, visit: Callable[[Key, Tensor], None]) -> Iterato
                     functools.partial(_visit_gradient, visit, (MODULE_GRADIENT, path, calls[kind, path], place))
                 )
 
-    with contextlib.ExitStack() as hooks:
-        for path, module in model.named_modules():
-            if path and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda _, args, path=path: show(_INPUT, path, args))
-                )  # type: ignore[misc]
-                hooks.enter_context(
-                    module.register_forward_hook(lambda _, args, out, path=path: show(MODULE, path, out))
-                )  # type: ignore[misc]
+    with boundaries.watching(model, functools.partial(show, INPUT), functools.partial(show, MODULE)):
         yield
 
 

@@ -2,17 +2,20 @@
 
 import html
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from amp_fx.numerics.statistics import Measure
+from amp_fx.numerics.statistics import Measure, default_rtol
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError
 
 OUTPUT, MODULE, GRADIENT, MODULE_GRADIENT = "output", "module", "gradient", "module gradient"
+INPUT = "input"  # of a module, which tells what that module has added
 
+_SHORT_TABLE = 20  # rows, which are printed below the verdict
 _LARGEST_SCALE = 2.0**24
 _HEADERS = ("", "kind", "dtype", "error", "fp32 peak", "of limit", "underflow", "inf or NaN")
 
@@ -24,6 +27,8 @@ class Comparison:
         bit_equal: whether all outputs, and any gradients, equal those of eager autocast.
         outputs, modules, gradients, module_gradients: a measure for each name, in the order of running. Each has
             `error`, `peak`, `smallest`, `underflow`, `non_finite` and `dtype`.
+        batch_errors: for each batch, the error of its worst output.
+        converted_error: the largest such error that `model.to(dtype)` gives, or None if that does not run.
         first_non_finite: the path of the first module that gives inf or NaN where fp32 does not, or None.
         first_non_finite_gradient: the same for the backward pass.
 
@@ -35,9 +40,19 @@ class Comparison:
     """
 
     def __init__(
-        self, dtype: torch.dtype, bit_equal: bool, measures: list[Measure], first_non_finite: dict[str, str]
+        self,
+        dtype: torch.dtype,
+        bit_equal: bool,
+        measures: list[Measure],
+        first_non_finite: dict[str, str],
+        batch_errors: Sequence[float] = (),
+        converted_error: float | None = None,
+        device: str = "cpu",
     ) -> None:
-        self._dtype, self._measures = dtype, measures
+        self._dtype, self._device = dtype, device
+        self._measures = [each for each in measures if each.kind != INPUT]
+        self._input_errors = {each.name: each.error for each in measures if each.kind == INPUT}
+        self.batch_errors, self.converted_error = list(batch_errors), converted_error
         self.bit_equal = bit_equal
         self.first_non_finite = first_non_finite.get("forward")
         self.first_non_finite_gradient = first_non_finite.get("backward")
@@ -60,6 +75,25 @@ class Comparison:
         if torch.finfo(self._dtype).tiny <= torch.finfo(torch.float32).tiny:  # it has the range of float32
             return 1.0
         return min(2.0 ** math.floor(math.log2(torch.finfo(self._dtype).max / 2 / max(peaks))), _LARGEST_SCALE)
+
+    @property
+    def added_errors(self) -> dict[str, float]:
+        """The error that each module's output has beyond that of its inputs and submodules. Largest first."""
+        added = {  # independent errors add up in squares
+            name: max(each.error**2 - self._input_errors.get(name, 0) ** 2, 0)
+            for name, each in self.modules.items()
+            if math.isfinite(each.error + self._input_errors.get(name, 0))
+        }
+        own = dict(added)
+        for name, square in added.items():
+            parents = (".".join(name.split(".")[:depth]) for depth in range(name.count("."), 0, -1))
+            if (parent := next((each for each in parents if each in own), None)) is not None:
+                own[parent] -= square
+        return {name: math.sqrt(own[name]) for name in sorted(own, key=lambda name: -own[name]) if own[name] > 0}
+
+    def table(self) -> str:
+        """Every measure, as text."""
+        return self._table("simple")
 
     def records(self) -> list[dict[str, Any]]:
         """Every measure as plain data, for `pandas.DataFrame` or `json.dumps`."""
@@ -100,16 +134,25 @@ class Comparison:
         return figure
 
     def __repr__(self) -> str:
-        return "\n".join([*self._summary(), "", self._table("simple")])
+        is_short = len(self._measures) <= _SHORT_TABLE
+        rest = f"\n{self.table()}" if is_short else f"All {len(self._measures)} measures: print(comparison.table())"
+        return "\n".join([*self.verdict(), rest])
 
     def _repr_html_(self) -> str:
-        summary = "<br>".join(map(html.escape, self._summary()))
+        summary = "<br>".join(map(html.escape, self.verdict()))
         return f"<p>{summary}</p><details><summary>Module by module</summary>{self._table('html')}</details>"
 
-    def _summary(self) -> list[str]:
+    def verdict(self, mend: str | None = None) -> list[str]:
+        """The lines that say how good the result is, and what to do. `mend` is how the reader would call `tune`."""
+        worst, low = max(self.batch_errors, default=self.error), dtype_name(self._dtype)
+        place = (
+            f" in the worst batch (number {self.batch_errors.index(worst) + 1})" if len(self.batch_errors) > 1 else ""
+        )
+        overall = f", {self.error:.2e} overall" * bool(place)
+        converted = "does not run" if self.converted_error is None else f"gives {self.converted_error:.2e}"
         lines = [
+            f"Relative L2 error against fp32: {worst:.2e}{place}{overall}. model.to({low}) {converted}.",
             f"{'Bit-equal to' if self.bit_equal else 'Not bit-equal to'} eager autocast.",
-            f"Relative L2 error against fp32: {self.error:.2e}.",
         ]
         for what, name, measures in (
             ("inf or NaN", self.first_non_finite, self.outputs | self.modules),
@@ -120,6 +163,16 @@ class Comparison:
                 lines.append(f"First {what}: {name or 'the forward of the model itself'}{size}.")
         if self.loss_scale is not None:
             lines.append(f"A loss scale of {self.loss_scale:g} fits the gradients.")
+        if most := list(self.added_errors.items())[:5]:
+            lines.append("Most error is added by: " + ", ".join(f"{name} ({error:.1e})" for name, error in most) + ".")
+        is_lost = self.first_non_finite is not None or self.first_non_finite_gradient is not None
+        is_close = worst <= default_rtol(self._dtype) and not is_lost
+        options = f", rtol={worst / 2:.0e}" * is_close + ", loss_fn=loss_fn" * bool(self.gradients)
+        call = mend or f'policy = amp_fx.tune(model, batches, "{self._device}", {self._dtype}{options})'
+        if not is_close:
+            lines.append(f"To mend it: {call}")
+        elif worst and not mend:
+            lines.append(f"That is usual for {low}. For less: {call}")
         return lines
 
     def _table(self, style: str) -> str:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.numerics import statistics
+from amp_fx.numerics import boundaries, statistics
 from amp_fx.runtime import context, eager
 from amp_fx.support import flops
 from amp_fx.support.devices import dtype_name
@@ -71,13 +71,9 @@ class RangeWatch(tensors.TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the call that is running."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(context.active.set(replace(context.current(), handler=self._intercepted)))
-            for path, module in self._model.named_modules():
-                stack.enter_context(module.register_forward_pre_hook(lambda *_, path=path: self._running.append(path)))  # type: ignore[misc]
-                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            with self:
-                yield
+        modules = boundaries.watching(self._model, lambda path, _: self._running.append(path), self._leave)
+        with context.active.set(replace(context.current(), handler=self._intercepted)), modules, self:
+            yield
 
     def _leave(self, *_: object) -> None:
         self._running.pop()

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
+from amp_fx.module.models import modules_named_by
+from amp_fx.numerics import boundaries
 from amp_fx.support import copies, results
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
@@ -69,10 +71,11 @@ class Sandbox:
         if any(map(nn.parameter.is_lazy, original.parameters())):
             raise ArgumentError("model has lazy parameters that have no values yet. Call it once first.")
         self.model, self._loss_fn = copies.copy_model(original), loss_fn
+        boundaries.mark_in(self.model)
         originals = {name: holder[key] for name, holder, key in modules.tensor_slots(original)}
         self._restored = [(holder[key], originals[name]) for name, holder, key in modules.tensor_slots(self.model)]
         # A function is not copied, and neither are the modules that it refers to.
-        around = _modules_around(original.forward)
+        around = modules_named_by(original.forward)
         self._restored += [(each, each.detach().clone()) for module in around.values() for each in module.buffers()]
         self._roots = {"": self.model} | around
 
@@ -163,11 +166,3 @@ def _containers(values: list[Any]) -> list[Any]:
             found[id(value)] = value
             values += value.values() if isinstance(value, dict) else value
     return list(found.values())
-
-
-def _modules_around(function: Callable[..., Any]) -> dict[str, nn.Module]:
-    """The modules that a plain function names, in its closure or among its globals."""
-    if not inspect.isfunction(function):
-        return {}
-    found = inspect.getclosurevars(function)
-    return {name: each for name, each in {**found.globals, **found.nonlocals}.items() if isinstance(each, nn.Module)}

@@ -9,6 +9,11 @@ from torch import Tensor
 from amp_fx.support.devices import dtype_name
 
 
+def default_rtol(dtype: torch.dtype) -> float:
+    """The relative error that is usual in this low precision."""
+    return 4e-2 if dtype == torch.bfloat16 else 5e-3
+
+
 def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
     """The relative L2 distance of all the first tensors, taken as one, from the second."""
     squares = [_squares(*pair) for pair in pairs]

@@ -1,5 +1,6 @@
 """Runs the calibration data under candidate policies. No graph is captured for a trial."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,8 +19,9 @@ from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
 from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
+from amp_fx.runtime import eager
 from amp_fx.runtime.weights import Weights
-from amp_fx.support import copies
+from amp_fx.support import copies, devices
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -89,7 +91,7 @@ class Trials:
             watch = RangeWatch(self.model, self._settings.dtype, headroom, findings)
 
             def call(*args: Any, watch: RangeWatch = watch, **kwargs: Any) -> Any:
-                with program.running(), watch.watching():
+                with program.running(handler=eager.follow_policy), watch.watching():
                     return program.target(*args, **kwargs)
 
             try:
@@ -103,6 +105,19 @@ class Trials:
                 self._samples = [sample, *(each for each in self._samples if each is not sample)]  # likely to fail next
                 break
         return findings
+
+    def in_other_dtype(self) -> "Trials | None":
+        """The same trials in the other 16-bit dtype, if the device has that."""
+        settings, others = self._settings, copy.copy(self)
+        for dtype in set(devices.LOW_DTYPES).intersection(devices.supported_dtypes(settings.device)) - {settings.dtype}:
+            others._settings = replace(settings, dtype=dtype)
+            return others
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The low precision."""
+        return self._settings.dtype
 
     def captured_error(self, policy: Policy, sample: Sample) -> float:
         """The error of one batch through `transform`'s graphs."""

@@ -16,16 +16,16 @@ from tqdm import tqdm
 
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.models import as_module
-from amp_fx.numerics import sandbox
+from amp_fx.numerics import sandbox, statistics
 from amp_fx.numerics.ranges import Site, Usage
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy
 from amp_fx.policy.overrides import literal_pattern
 from amp_fx.policy.settings import settings_for
+from amp_fx.runtime import module_regions
 from amp_fx.support import copies, source
+from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError
-
-_DEFAULT_RTOL = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 class TuneError(AmpFxError):
@@ -95,7 +95,7 @@ def tune(
         samples = list(sandbox.samples(calibration_data, "calibration_data"))
     settings = settings_for(root, samples[0].batch, device, dtype, policy)
     trials = Trials(sandbox.Sandbox(root, loss_fn), method, samples, settings, validate_fn)
-    rtol = _DEFAULT_RTOL.get(settings.dtype, 5e-3) if rtol is None else rtol
+    rtol = statistics.default_rtol(settings.dtype) if rtol is None else rtol
     with tqdm(desc="tune", total=max_trials, unit="trial", leave=False, disable=None) as progress:
         return _Search(trials, settings.rulebook.policy, rtol, headroom, max_trials, progress).run()
 
@@ -123,6 +123,7 @@ class _Search:
     def __init__(self, trials: Trials, base: Policy, rtol: float, headroom: float, budget: int, progress: Any) -> None:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress
+        self._classes = module_regions.classes_in(trials.model)
         self._sites: dict[Site, Usage] = {}
         self._chosen: dict[Site, str] = {}  # with the evidence
         self._guesses: list[Site] = []
@@ -144,7 +145,22 @@ class _Search:
         assert worst is not None
         if (error := self._trials.captured_error(policy, worst)) > self._rtol:
             raise TuneError(f"The policy passed its trials, but through transform its error is {error:.2e}.", policy)
+        if self._chosen and (advice := self._other_dtype(error)):
+            source.warn(f"tune needed {len(self._chosen)} overrides to reach an error of {error:.1e}.{advice}")
         return policy
+
+    def _other_dtype(self, reached: float) -> str:
+        """A sentence, if the other 16-bit dtype does better with no further override."""
+        if (trials := self._trials.in_other_dtype()) is None:
+            return ""
+        error = trials.score(self._base, validate=False).error
+        if (
+            not error <= max(reached, self._rtol)
+            or math.isinf(error)
+            or trials.watch(self._base, self._headroom).faults
+        ):
+            return ""
+        return f" In {dtype_name(trials.dtype)}, the error is {error:.1e} with no such override: consider that dtype."
 
     # Range
 
@@ -255,6 +271,7 @@ class _Search:
 
     def _failure(self, why: str) -> TuneError:
         reached = f" The best policy, in .best, has an error of {self._best[0][0]:.2e}." if self._best else ""
+        reached += self._other_dtype(self._best[0][0] * 0.5 if self._best else 0)
         best = self._policy(self._best[1] if self._best else self._chosen)
         return TuneError(
             f"tune cannot meet its target (rtol={self._rtol:g}, headroom={self._headroom:g}): {why}.{reached}", best
@@ -280,6 +297,8 @@ class _Search:
 
     def _is_whole_layer(self, site: Site) -> bool:
         """`fc` reads better than `linear in fc`, and is the same for PyTorch's own layers."""
-        module = self._trials.model.get_submodule(site.module)
-        is_layer = type(module).__module__.startswith("torch.nn") and not any(module.children())
+        classes = self._classes
+        is_layer = classes[site.module][0].startswith("torch.nn") and not any(
+            each.startswith(f"{site.module}.") for each in classes
+        )
         return bool(site.module) and is_layer and [each for each in self._sites if each.module == site.module] == [site]

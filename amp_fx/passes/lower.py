@@ -22,6 +22,7 @@ from amp_fx.passes import (
     recompute,
     rewrite,
     round_trips,
+    widen,
 )
 from amp_fx.passes.decisions import Decision, Recurse, RunOpaque
 from amp_fx.passes.regions import Site
@@ -98,6 +99,7 @@ def lower(
     *,
     stored: Mapping[fx.Node, Weight] | None = None,
     constant_inputs: Collection[int] | None = None,
+    rounded_inputs: Mapping[int, Weight] | None = None,
     recomputes: bool = False,
     needs_one_dtype: bool = False,
 ) -> Lowered:
@@ -109,6 +111,7 @@ def lower(
         form: what the result is for.
         stored: the nodes that read these frozen weights, and no others, for a graph that keeps no constants.
         constant_inputs: the places of the inputs that stay the same from call to call, for one that does.
+        rounded_inputs: the weights among those that are stored compact.
         recomputes: whether cheap values are made again in backward, and not kept.
         needs_one_dtype: whether each operator must get all its operands in one dtype, as ONNX asks.
     """
@@ -123,7 +126,11 @@ def lower(
     if form not in (Form.SYMBOLIC, Form.EXPORTED):  # which do not yet know their values, or their outputs
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
     for node, weight in stored.items():
-        narrow.read_as_stored(node, weight)
+        if not _widen_if_needed(node, weight, form):
+            narrow.read_as_stored(node, weight)
+    inputs = graph.find_nodes(op="placeholder")
+    for place, weight in (rounded_inputs or {}).items():
+        _widen_if_needed(inputs[place], weight, form)
     folding = None if constant_inputs is None else fold.fold(graph, constant_inputs)
     needs_grad = planned.any(lambda each: each.site.grad)
     if recomputes and needs_grad and folding is None and form.runs_as_python:
@@ -131,6 +138,16 @@ def lower(
     if needs_one_dtype:
         one_dtype.unify_dtypes(own_nodes())
     return Lowered(graph, owner, traced.signature, traced.site, planned.regions.final, needs_grad, folding)
+
+
+def _widen_if_needed(node: fx.Node, weight: Weight, form: Form) -> bool:
+    is_needed = (
+        weight.is_rounded and bool(node.users) and narrow.read_dtype(narrow.casts_of(node)) != weight.stored.dtype
+    )
+    if is_needed:
+        weight.require(None)
+        widen.read_rounded(node, weight.name, weight.stored.dtype, form)
+    return is_needed
 
 
 def _decisions(graph: fx.Graph) -> Iterator[tuple[fx.Node, Decision]]:

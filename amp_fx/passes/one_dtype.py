@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import marks
+from amp_fx.passes import fp32_inside, marks
 from amp_fx.passes.marks import Conversion
 from amp_fx.passes.sharing import Caster, Form
 
@@ -17,23 +17,31 @@ from amp_fx.passes.sharing import Caster, Form
 _EXEMPT = {"aten.copy", "aten.expand_as", "aten.reshape_as", "aten.to", "aten.type_as", "aten.view_as"}
 
 
-def unify_dtypes(nodes: Iterable[fx.Node]) -> None:
+def unify_dtypes(nodes: Iterable[fx.Node], *, with_fp32_inside: bool = False) -> None:
     """Compute each mixed call in the widest of its dtypes, as its kernel does, and cast the result back."""
     caster = Caster(Form.EXPORTED)
-    for node in nodes:
-        if isinstance(node.target, Op) and not dispatcher.schema(node.target).is_mutable:
+    for call in nodes:
+        with tensors.no_modes():
+            needs_fp32 = with_fp32_inside and fp32_inside.is_needed(call)
+            node = fp32_inside.out_of_place(call) if needs_fp32 and graphs.is_in_place(call) else call
+            if node is None or not isinstance(node.target, Op) or graphs.is_in_place(node):
+                continue
             given = {each: value.dtype for each in node.all_input_nodes if _is_floating(value := graphs.value_of(each))}
-            if len(set(given.values())) > 1 and dispatcher.packet_name(node.target) not in _EXEMPT:
-                with tensors.no_modes():
-                    _widen(node, given, caster)
+            dtypes = {*given.values(), *[torch.float32] * needs_fp32}
+            if len(dtypes) > 1 and dispatcher.packet_name(node.target) not in _EXEMPT:
+                _widen(node, given, functools.reduce(torch.promote_types, dtypes), caster)
 
 
-def _widen(node: fx.Node, given: dict[fx.Node, torch.dtype], caster: Caster) -> None:
-    wide = functools.reduce(torch.promote_types, given.values())
+def _widen(node: fx.Node, given: dict[fx.Node, torch.dtype], wide: torch.dtype, caster: Caster) -> None:
     with node.graph.inserting_before(node):
         for each in [each for each, dtype in given.items() if dtype != wide]:
             node.replace_input_with(each, _like(caster.convert(each, Conversion(wide)), node))
     unpacked = [user for user in node.users if user.target is operator.getitem]
+    if isinstance(value := graphs.value_of(node), tuple | list):
+        with tensors.fake_mode_of(tensors.tensors_in(value)[0]):
+            graphs.set_value(
+                node, type(value)(each.to(wide) if _is_floating(each) else each for each in value), like=node
+            )
     for result in [node] if isinstance(graphs.value_of(node), Tensor) else unpacked:
         value = graphs.value_of(result)
         if _is_floating(value) and value.dtype != wide:

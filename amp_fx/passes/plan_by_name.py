@@ -60,7 +60,7 @@ def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> 
     ruled = [(device, verdict) for device, found in verdicts.items() for verdict in found]
     name = dispatcher.packet_name(ops[0]) if ops else operator_name(node)
     is_reciprocal = target is operator.truediv and not isinstance(node.args[0], fx.Node)
-    if ops and not ruled and not is_reciprocal and all(_is_plain(op, site) for op in ops):
+    if ops and not ruled and not is_reciprocal and all(_is_plain(op, site, rulebook) for op in ops):
         return Decision(site)
     if len(ruled) == 1 and (rule := ruled[0][1].rule) and _covers_call(node, name, meaning := rules.meaning_of(rule)):
         device, verdict = ruled[0]
@@ -71,8 +71,8 @@ def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> 
     )
 
 
-def _is_plain(op: Op, site: Site) -> bool:
-    if any(operators.hides_calls(op, device) for device in site.state.enabled):
+def _is_plain(op: Op, site: Site, rulebook: Rulebook) -> bool:
+    if any(rulebook.hides_calls(op, device) for device in site.state.enabled):
         return False
     return not dispatcher.is_composite(op) or dispatcher.packet_name(op).removeprefix("aten.") in _PLAIN_COMPOSITES
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Site
-from amp_fx.policy import operators, rules
+from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
 from amp_fx.policy.rules import CallInstead, Rule
 from amp_fx.runtime import context, eager
@@ -230,7 +230,7 @@ class _Observer:
         enabled = torch.is_autocast_enabled(device)
         verdict = call.rulebook.verdict(op, device, call.scope)
         if verdict is None:
-            if enabled and operators.hides_calls(op, device):
+            if enabled and call.rulebook.hides_calls(op, device):
                 self._seen.obstacle = eager.hidden_reason(dispatcher.packet_name(op))
             return pass_on(False)
         hit = Hit(op, verdict, device, enabled, given=list(invocation.tensors()))

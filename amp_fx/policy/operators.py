@@ -44,7 +44,9 @@ _HIDDEN = {
     "aten.linalg_polar",
 }
 # On accelerators, these kernels end in a call of another operator, whose rule therefore decides their dtype.
-ENDS_IN = {"aten.trace": "aten.sum.default"}
+ENDS_IN = {"aten.trace": "aten.sum.default", "aten._safe_softmax": "aten.softmax.int"}
+# These call another operator on the way, which matters under a table that has a rule for it.
+CALLS = {"aten.ldexp": "aten.pow.Scalar", "aten.mvlgamma": "aten.sum.dim_IntList"}
 MORE_THAN_CASTS = {"aten._cudnn_rnn"}  # its autocast kernel also repacks the weights
 RECURRENT = {"aten.gru", "aten.lstm", "aten.rnn_relu", "aten.rnn_tanh"}
 
@@ -125,7 +127,7 @@ def hides_calls(op: Op, device: str) -> bool:
 def suspects() -> list[str]:
     """The dispatcher names of all the operators for which `hides_calls` may hold."""
     custom = [name for name in dispatcher.all_op_names() if name.partition("::")[0] not in _BUILT_IN_NAMESPACES]
-    return custom + [name for packet in _HIDDEN | RECURRENT | {*ENDS_IN} for name in dispatcher_names(packet)]
+    return custom + [name for packet in _HIDDEN | RECURRENT | {*ENDS_IN, *CALLS} for name in dispatcher_names(packet)]
 
 
 @functools.cache

@@ -59,6 +59,11 @@ class Rulebook:
             self._verdicts[key] = self._decide(op, device, scope)
         return self._verdicts[key]
 
+    def hides_calls(self, op: Op, device: str) -> bool:
+        """Whether the kernel of `op` may call operators that have rules, unseen by fake tensors."""
+        inner = None if dispatcher.is_composite(op) else operators.CALLS.get(dispatcher.packet_name(op))
+        return operators.hides_calls(op, device) or bool(inner and self.verdict(dispatcher.overloads(inner)[0], device))
+
     def watched(self) -> list[str]:
         """The dispatcher names of all the operators that may get a verdict, or that may hide one."""
         document = document_of(self.policy)
@@ -94,6 +99,8 @@ class Rulebook:
         if row and (row.mirrors is None or dispatcher.has_autocast_kernel(op, row.mirrors)):
             return Verdict(row.rule, row.table)
         mirrored = mirrored_device(document)
+        if names[0].endswith(".vec") and "upsample" in names[0]:  # it works out sizes; tracers would split it further
+            return self.verdict(dispatcher.overloads(f"{names[1]}.default")[0], device, scope)
         if names[1] in operators.ENDS_IN and (mirrored or device) != "cpu":
             last = self.verdict(dispatcher.overloads(operators.ENDS_IN[names[1]])[0], device, scope)
             if last is not None and last.rule in (Rule.FP32, Rule.FP32_SET_OPT_DTYPE):

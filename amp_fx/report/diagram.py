@@ -120,7 +120,7 @@ def _box(box: Box, line: int) -> str:
     hint = box.module if box.is_folded else "\n".join(filter(None, [row.module, row.reason or "no rule", row.source]))
     follows = "" if any(step.is_decision for step in box.steps) else " follows"
     parts = [
-        f"<title>{html.escape(hint)}</title>",
+        f"<title>{_xml(hint)}</title>",
         _rectangle(f"box {tone(precision)}{follows}", _LEFT, y, _WIDTH, _HEIGHT, 4),
         _text(_LEFT + 8, y, _shortened(label, 33), "name"),
         _text(_LEFT + _WIDTH - 8, y, precision, "end"),
@@ -166,7 +166,12 @@ def _rectangle(style: str, x: int, y: int, width: int, height: int, radius: int)
 
 
 def _text(x: int, y: int, text: str, style: str) -> str:
-    return f'<text class="{style}" x="{x}" y="{y + 15}">{html.escape(text)}</text>'
+    return f'<text class="{style}" x="{x}" y="{y + 15}">{_xml(text)}</text>'
+
+
+def _xml(text: str) -> str:
+    """XML has no way to write a control character, so it is spelt out."""
+    return html.escape("".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text))
 
 
 def _shortened(text: str, length: int) -> str:

@@ -32,6 +32,10 @@ class WeightCasts:
         """Whether every cast of `tensor` must come from here, as those of a frozen weight must."""
         return False
 
+    def compact(self, tensor: Tensor) -> Tensor | None:
+        """The stored values of the compact weight that `tensor` stands in for."""
+        return None
+
     def forget(self) -> None:
         """Cast each weight again at its next use."""
         self._casts.clear()

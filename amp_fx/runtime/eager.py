@@ -25,11 +25,13 @@ from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.invocation import Invocation
 
+_EMBEDDING = torch.ops.aten.embedding.default  # which Python between graphs may call on a weight that is stored compact
+
 
 def watch(rulebook: Rulebook) -> None:
     """Make sure that every operator that `rulebook` cares about is intercepted."""
     dispatcher.casts_right_to_left()
-    dispatcher.intercept(rulebook.watched() + operators.suspects(), _kernel)
+    dispatcher.intercept(rulebook.watched() + operators.suspects() + [_EMBEDDING.name()], _kernel)
 
 
 def device_of(invocation: Invocation) -> str | None:
@@ -71,6 +73,9 @@ def _kernel(op: Op, keys: Keys, args: tuple[object, ...], kwargs: dict[str, obje
     if not any(map(Tensor.is_floating_point, invocation.tensors())):  # such as the token ids of `generate`
         with dispatcher.without_interception():
             return invocation()
+    if op is _EMBEDDING and call.handler is None and (table := call.casts.compact(invocation.args[0])) is not None:
+        with dispatcher.without_casting():
+            return op(table, *args[1:], **kwargs).to(invocation.args[0].dtype)
     return (call.handler or follow_policy)(call, invocation, pass_on)
 
 
@@ -105,7 +110,7 @@ def under_dynamo(break_graph: Callable[[str], NoReturn]) -> Handler:
         op, device, name = invocation.op, _governing_device(invocation), dispatcher.packet_name(invocation.op)
         call = Call(call.rulebook, scope=module_regions.overrides_at())  # casts of fake tensors must not be kept
         if device is not None and call.rulebook.verdict(op, device, call.scope) is None:
-            if operators.hides_calls(op, device):
+            if call.rulebook.hides_calls(op, device):
                 break_graph(hidden_reason(name))
             if name in operators.RECURRENT:
                 try:

@@ -29,7 +29,7 @@ def forward_with_regions(model: nn.Module, rules: dict[str, ModuleRule], device:
     """The `forward` of `model`, with regions for its markers and its traced-away modules. None if it has none."""
     for prefix, inner in model.named_modules() if rules else ():
         if prefix and isinstance(inner, fx.GraphModule):
-            for path in [f"{prefix}.{each}" for node in inner.graph.nodes for each in _traced_away(node).values()]:
+            for path in [f"{prefix}.{each}" for node in inner.graph.nodes for each in traced_away(node).values()]:
                 if path in rules:
                     raise ArgumentError(
                         f"The policy overrides {path!r}, which the GraphModule {prefix!r} never calls. "
@@ -41,7 +41,7 @@ def forward_with_regions(model: nn.Module, rules: dict[str, ModuleRule], device:
         return None
     graph = graphs.copy_of(model.graph)
     _markers_to_regions(graph)
-    around = {node: {call: path for call, path in _traced_away(node).items() if path in rules} for node in graph.nodes}
+    around = {node: {call: path for call, path in traced_away(node).items() if path in rules} for node in graph.nodes}
     for node, calls in around.items():
         for call, path in calls.items():
             for given in node.all_input_nodes if rules[path].rule is Rule.FP32 else ():
@@ -99,7 +99,7 @@ def _under_autocast(
     return in_region
 
 
-def _traced_away(node: fx.Node) -> dict[str, str]:
+def traced_away(node: fx.Node) -> dict[str, str]:
     """The path of each module call that `node` is part of, outermost first, under a key for that call."""
     stack = graphs.module_calls(node) if node.op.startswith("call_") else {}
     return {call: path for call, (path, _) in stack.items() if path and (node.op, node.target) != ("call_module", path)}

@@ -8,7 +8,7 @@ a tensor with the old metadata and no memory.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -59,10 +59,11 @@ class FrozenWeights(Weights, WeightCasts):
     label = "frozen"
     is_trainable = False
 
-    def __init__(self, model: nn.Module, originals: Originals, is_narrowed: bool) -> None:
+    def __init__(self, model: nn.Module, originals: Originals, is_narrowed: bool, rounded: Iterable[str] = ()) -> None:
         Weights.__init__(self, model)
         WeightCasts.__init__(self)
         self.is_learning, self._originals = not is_narrowed, originals
+        self._rounded = set(rounded)
         self._turns: Turns[Showing] = Turns()
         self._lock = threading.RLock()
         self._refresh()
@@ -80,8 +81,8 @@ class FrozenWeights(Weights, WeightCasts):
     def for_copy(self, model: nn.Module) -> "FrozenWeights":
         return FrozenWeights(model, *self.pickled())
 
-    def pickled(self) -> tuple[Originals, bool]:
-        return self._originals, not self.is_learning
+    def pickled(self) -> tuple[Originals, bool, set[str]]:
+        return self._originals, not self.is_learning, self._rounded
 
     def by_name(self) -> Mapping[str, Weight]:
         return self._named
@@ -94,7 +95,9 @@ class FrozenWeights(Weights, WeightCasts):
         self._slots = [slot for slot in modules.tensor_slots(self.model) if slot[0] in self._originals]
         self._weights: dict[int, Weight] = {}  # by the id of the stored tensor, or of a stand-in
         self._named = {
-            name: self._weights.setdefault(id(holder[key]), Weight(name, holder[key], *self._originals[name]))
+            name: self._weights.setdefault(
+                id(holder[key]), Weight(name, holder[key], *self._originals[name], name in self._rounded)
+            )
             for name, holder, key in self._slots
         }
         self._hollow: dict[int, Weight] = {}  # by the storage of a stand-in
@@ -126,6 +129,24 @@ class FrozenWeights(Weights, WeightCasts):
         stand_in = copies.stand_in(weight.stored, copies.like(weight.stored, data, requires_grad))
         self._weights[id(stand_in)] = weight
         return stand_in
+
+    def rounded(self, tensor: Tensor) -> Weight | None:
+        weight = self._weights.get(id(tensor))
+        return weight if weight and weight.is_rounded and weight.is_narrowed else None
+
+    def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
+        wide: dict[Weight, Tensor] = {}
+        entries = []
+        for _, holder, key in self._slots if self._rounded else ():
+            shown = holder[key]
+            if (weight := self.rounded(shown)) is not None and weight.needs != {weight.stored.dtype}:
+                with torch.inference_mode(False):
+                    values = wide[weight] if weight in wide else weight.stored.detach().to(weight.dtype)
+                    wide[weight] = copies.stand_in(
+                        weight.stored, copies.like(weight.stored, values, shown.requires_grad)
+                    )
+                entries.append((holder, key, shown, wide[weight]))
+        return Overlay(entries)
 
     def readable(self, tensor: Tensor) -> Tensor:
         if (weight := self._weights.get(id(tensor))) is not None:
@@ -179,6 +200,10 @@ class FrozenWeights(Weights, WeightCasts):
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._weights or tensors.storage_id(tensor) in self._hollow
 
+    def compact(self, tensor: Tensor) -> Tensor | None:
+        weight = self.rounded(tensor)
+        return weight.stored if weight else None
+
     def forget(self) -> None:
         """Frozen weights stay as they are, and so do their casts."""
 
@@ -186,6 +211,8 @@ class FrozenWeights(Weights, WeightCasts):
         own = self._weights.get(id(weight))
         if (narrowed := own if own and own.is_narrowed else self._hollow.get(tensors.storage_id(weight))) is not None:
             narrowed.require(dtype)
+            if dtype != narrowed.stored.dtype:  # of a compact weight
+                return narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset()).to(dtype)
             if own is None:  # a view of a stand-in
                 view = narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset())
                 return _tracked(laid_out_like_a_cast(view), weight.requires_grad and torch.is_grad_enabled())
@@ -252,19 +279,32 @@ class FrozenWeights(Weights, WeightCasts):
             if turn is Showing.STORED and self.is_learning:
                 self._replace(self._narrowed())
 
-    def separate(self, *, narrow: bool) -> None:
-        """Stop sharing memory with the original model. Weights that are narrowed need no other copy."""
-        values = self._narrowed() if narrow else {}
+    def narrow_as_read(self) -> bool:
+        values = self._narrowed()
+        self._replace(values)
+        return bool(values)
+
+    def round(self, names: set[str], whole: set[str], dtype: torch.dtype) -> dict[Weight, Tensor]:
+        """The values for `separate`, of the weights that are stored compact. Those named in `whole` stay float32."""
+        self._rounded |= names
+        for name in whole:
+            self._named[name].needs.add(None)
+        with torch.inference_mode(False):
+            return {each: each.stored.detach().to(dtype) for each in set(self._named.values()) if each.name in names}
+
+    def separate(self, values: dict[Weight, Tensor], *, narrow: bool) -> None:
+        """Stop sharing memory with the original model. Weights that get new `values` need no other copy."""
+        values = values | (self._narrowed(skipped=values) if narrow else {})
         kept = list(dict.fromkeys(each for each in self._named.values() if each not in values))
         with torch.inference_mode(False):
             self._replace(values | dict(zip(kept, copies.cloned([each.stored for each in kept]), strict=True)))
 
-    def _narrowed(self) -> dict[Weight, Tensor]:
+    def _narrowed(self, skipped: Container[Weight] = ()) -> dict[Weight, Tensor]:
         """The new values of the weights that have only been read through one cast."""
         self.is_learning = False
         self._casts.clear()
         self._constants.clear()
-        dtypes = {weight: _narrow_dtype(weight) for weight in self._named.values()}
+        dtypes = {weight: _narrow_dtype(weight) for weight in self._named.values() if weight not in skipped}
         with torch.inference_mode(False):
             return {weight: weight.stored.to(dtype) for weight, dtype in dtypes.items() if dtype is not None}
 
@@ -282,7 +322,7 @@ def _tracked(value: Outcome, requires_grad: bool) -> Outcome:
 
 
 def _narrow_dtype(weight: Weight) -> torch.dtype | None:
-    if len(weight.needs) != 1 or (dtype := next(iter(weight.needs))) is None:
+    if weight.is_narrowed or len(weight.needs) != 1 or (dtype := next(iter(weight.needs))) is None:
         return None
     if type(weight.stored) not in (Tensor, nn.Parameter) and not tensors.is_fake(weight.stored):  # such as a DTensor
         return None

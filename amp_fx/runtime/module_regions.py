@@ -44,10 +44,7 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
     if not policy.overrides:
         return {}
     modules = dict(model.named_modules(remove_duplicate=False))
-    traced: dict[str, tuple[str, ...]] = {}  # the modules that were traced away
-    for node in model.graph.nodes if isinstance(model, fx.GraphModule) else ():
-        traced |= {path: class_names(cls) for path, cls in graphs.module_calls(node).values() if path}
-    classes = {path: class_names(type(module)) for path, module in modules.items()} | traced
+    traced, classes = _traced_classes(model), classes_in(model)
     identities = {path: id(modules[path]) if path in modules else path for path in classes}
     rules: dict[int | str, ModuleRule] = {}
     for index, override in enumerate(policy.overrides):
@@ -58,7 +55,7 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
             else:
                 rules[identity] = ModuleRule(override.rule, index, before.scope)
     # A container such as ModuleList is never called, so its members stand for it.
-    containers = {path for path, module in modules.items() if path not in traced and not _has_forward(module)}
+    containers = {path for path, module in modules.items() if path not in traced and not has_forward(module)}
     for path in sorted(classes, key=len):
         parent = path.rpartition(".")[0]
         if path and parent in containers and (outer := rules.get(identities[parent])):
@@ -67,7 +64,19 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
     return {path: rules[identity] for path, identity in identities.items() if identity in rules}
 
 
-def _has_forward(module: nn.Module) -> bool:
+def classes_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    """The `class_names` of each module, by its path. Those that were traced away count too."""
+    own = {path: class_names(type(module)) for path, module in model.named_modules(remove_duplicate=False)}
+    return own | _traced_classes(model)
+
+
+def _traced_classes(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    nodes = model.graph.nodes if isinstance(model, fx.GraphModule) else ()
+    return {path: class_names(cls) for node in nodes for path, cls in graphs.module_calls(node).values() if path}
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a container such as `ModuleList`."""
     return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 

@@ -32,6 +32,7 @@ class Weight:
     stored: Tensor
     dtype: torch.dtype
     requires_grad: bool
+    is_rounded: bool = False  # by compact=True, so that its stored values are the model's own
     needs: set[torch.dtype | None] = field(default_factory=set)  # None stands for its own values
 
     @property
@@ -42,6 +43,8 @@ class Weight:
     @property
     def loss(self) -> str:
         """The error for a call that needs the original values."""
+        if self.is_rounded:
+            return f"Code that no graph holds reads {self.name!r}, which is stored compact. Freeze with compact=False."
         return (
             f"This call needs the {self.dtype} values of {self.name!r}, but freeze dropped them and kept only "
             f"{self.stored.dtype}. Freeze a module whose example inputs take this path, or use the unfrozen one."
@@ -50,7 +53,7 @@ class Weight:
     def require(self, dtype: torch.dtype | None) -> None:
         """Record that a graph reads this weight only through casts to `dtype`, or else as it is."""
         self.needs.add(dtype)
-        if self.is_narrowed and dtype != self.stored.dtype:
+        if self.is_narrowed and dtype != self.stored.dtype and not self.is_rounded:
             raise AmpFxError(self.loss)
 
 
@@ -79,7 +82,7 @@ class Weights:
         """The store for a copy of this one's model."""
         return Weights(model)
 
-    def pickled(self) -> tuple[Originals, bool] | None:
+    def pickled(self) -> tuple[Originals, bool, set[str]] | None:
         """What a pickle needs beside the model."""
         return None
 
@@ -124,6 +127,18 @@ class Weights:
 
     def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
         """A graph reads these tensors, which the model does not hold."""
+
+    def rounded(self, tensor: Tensor) -> Weight | None:
+        """The weight that `tensor` stands in for, if it is stored compact."""
+        return None
+
+    def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
+        """For a call with no graph, inside `showing`: widen the compact weights that float32 may read."""
+        return contextlib.nullcontext()
+
+    def narrow_as_read(self) -> bool:
+        """Drop the precision that nothing has needed so far. Returns whether there was any."""
+        return False
 
     def narrow_if_idle(self) -> None:
         """Drop the precision that no graph has needed."""

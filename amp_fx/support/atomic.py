@@ -3,15 +3,14 @@
 import contextlib
 import os
 import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from amp_fx.support.errors import ArgumentError
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
     """`path`, checked to be one."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path must be a string or a Path; got {path!r}.")
@@ -25,7 +24,7 @@ def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
     if path.exists() and path.is_dir() != folder:
         raise ArgumentError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}.")
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".amp_fx-") as scratch:
+        with _folder_in(path.parent) as scratch:
             yield Path(scratch, path.name)
             # The main file goes last, so that it never refers to data that has not arrived.
             for made in sorted(Path(scratch).iterdir(), key=lambda each: each.name == path.name):
@@ -34,7 +33,17 @@ def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
         raise ArgumentError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_text(path: Any, text: str) -> None:
+@contextlib.contextmanager
+def _folder_in(parent: Path) -> Iterator[Path]:
+    """That of `tempfile` is private, and on Windows so is each file that is moved out of it."""
+    (folder := parent / f".amp_fx-{uuid.uuid4().hex}").mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_text(path: object, text: str) -> None:
     """Write a UTF-8 file."""
     with staged(as_path(path)) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")

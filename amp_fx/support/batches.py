@@ -24,6 +24,8 @@ class Batch:
     @staticmethod
     def of(batch: object, argument: str) -> "Batch":
         """From a tensor, a tuple of positional arguments, or a mapping of keyword arguments."""
+        if isinstance(batch, Batch):
+            return batch
         if isinstance(batch, Tensor):
             return Batch((batch,))
         if isinstance(batch, Mapping):

@@ -1,0 +1,71 @@
+"""The model's own names for the inputs, outputs and axes of an ONNX file. Those of a cache are optimum's."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from amp_fx.compat import exports, graphs, tensors
+from amp_fx.export.tracing import Trace
+
+_CACHE_NAMES = ("cache", "past_key_values")
+_KINDS = ("key", "value")
+
+
+def rename(graph: Any, trace: Trace) -> None:
+    """Change the names in the ONNX `graph` that was made from `trace`."""
+    program = trace.exported
+    args, kwargs = program.example_inputs
+    given = dict(zip((*trace.argument_names[: len(args)], *kwargs), (*args, *kwargs.values()), strict=True))
+    paths = [path for path, _ in tensors.tree_flatten_with_path(given)[0]]
+    names = {
+        node.name: _name(path, "past_key_values", trace)
+        for node, path in zip(exports.user_inputs(program), paths, strict=True)
+    }
+    wanted = {each: names[each.name] for each in graph.inputs if each.name in names}
+    results = tensors.tree_unflatten(
+        graphs.values_in(program.graph.output_node().args[0])[-program.call_spec.out_spec.num_leaves :],
+        program.call_spec.out_spec,
+    )
+    found = tensors.tree_flatten_with_path(results if isinstance(results, dict) else {"output": results})[0]
+    found = found if len(found) == len(graph.outputs) else [each for each in found if isinstance(each[1], Tensor)]
+    for output, (path, _) in zip(graph.outputs, found, strict=False):
+        name = _name(path, "present", trace)
+        wanted.setdefault(output, name + "_output" * (name in wanted.values()))
+    values = [*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)]
+    for value in (*values, *graph.initializers.values()):
+        if value in wanted:
+            value.name = wanted[value]
+        elif value.name in wanted.values():
+            value.name += "_inner"
+    _name_axes(graph, values)
+
+
+def _name(path: tensors.KeyPath, for_cache: str, trace: Trace) -> str:
+    first, *rest = tensors.key_names(path)
+    if first in (*_CACHE_NAMES, trace.cache_name) and len(rest) == 2 and rest[1] in (0, 1):
+        return f"{for_cache}.{rest[0]}.{_KINDS[rest[1] == 1]}"
+    return "_".join(map(str, (first, *rest)))
+
+
+def _name_axes(graph: Any, values: list[Any]) -> None:
+    names: dict[str, str] = {}
+    for given in sorted(graph.inputs, key=lambda each: "mask" in each.name):
+        for axis, size in enumerate(given.shape or ()):
+            if not isinstance(size, int) and str(size.value).isidentifier() and size.value not in names:
+                name = _axis_name(given.name, axis, len(given.shape))
+                names[size.value] = f"{given.name}_{name}" if name in names.values() else name
+    for value in values:
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = shape = value.shape.copy()
+            for axis, size in enumerate(shape):
+                if not isinstance(size, int) and size.value:
+                    shape[axis] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+
+
+def _axis_name(given: str, axis: int, rank: int) -> str:
+    if axis == 0:
+        return "batch_size"
+    if given.startswith("past_key_values."):
+        return "past_sequence_length"
+    return "sequence_length" if axis == 1 and rank <= 3 else f"{given}_dim_{axis}"

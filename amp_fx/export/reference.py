@@ -1,0 +1,84 @@
+"""What the module itself gives for a call of a plain graph. It runs on a copy that shares the weights."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from amp_fx.compat import exports, modules, tensors
+from amp_fx.export import caches
+from amp_fx.module.mixed import inside_of, twin, with_program
+from amp_fx.module.routes import Eager
+from amp_fx.runtime.weights import Showing, Weights
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError
+
+Results = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`adapt` turns the arguments of the graph into those of the model."""
+
+    mixed: nn.Module
+    adapt: Callable[[Batch], Batch] = lambda batch: batch
+    shares_weights: bool = True
+
+    def result(self, batch: Batch) -> Results:
+        """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
+        model = scratch(inside_of(self.mixed).program.model, self.shares_weights).requires_grad_(False)
+        with exports.on_tracing_path():
+            return outcome(twin(self.mixed, model, Eager(Showing.ORIGINAL_DTYPES)), self.adapt(batch))
+
+    def fill(self, batch: Batch) -> None:
+        """Make the call, so that a cache among its arguments is written to."""
+        with copies.same_randomness(), torch.no_grad():
+            twin(self.mixed, scratch(inside_of(self.mixed).program.model, True), Eager())(*batch.args, **batch.kwargs)
+
+    def in_fp32(self, batch: Batch) -> Results:
+        """With casting off. Weights that freezing has rounded stay so, and those that have overflowed are finite."""
+        program = inside_of(self.mixed).program
+        model, stored = scratch(program.model, self.shares_weights), program.weights.by_name()
+        for name, holder, key in modules.tensor_slots(model):
+            if name in stored and stored[name].is_narrowed and holder[key].dtype != stored[name].dtype:
+                holder[key].data = holder[key].data.nan_to_num(torch.nan).to(stored[name].dtype)
+        plain = program.variant(weights=Weights(model), settings=replace(program.settings, enabled=False))
+        wide = batch.map(lambda each: each.float() if each.dtype == program.settings.dtype else each)
+        return outcome(with_program(self.mixed, plain, Eager()), self.adapt(wide))
+
+
+def outcome(call: Callable[..., object], batch: Batch) -> Results:
+    """The tensors that a call returns, by their place. It has the same random numbers each time."""
+    with copies.seeded(0), torch.no_grad():
+        batch = batch.deep_copy()
+        found = tensors.tensors_in(plain(call(*batch.args, **batch.kwargs)))
+    return {str(place): each for place, each in enumerate(found)}
+
+
+def scratch(module: nn.Module, shares_weights: bool) -> nn.Module:
+    """A copy that a call can write to."""
+    copied = copies.copy_model(module, share_memory=shares_weights)
+    for _, holder, key in modules.tensor_slots(copied) if shares_weights else ():
+        if not isinstance(holder[key], nn.Parameter):
+            holder[key].data = holder[key].data.clone()
+    return copied
+
+
+def plain(value: object, name: str = "the result") -> object:
+    """A file that named a library's output class could be loaded only where that library is imported."""
+    if isinstance(value, Mapping):
+        return {key: plain(item, repr(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(plain(item, name) for item in value)
+    if isinstance(value, Tensor | bool | int | float | str | torch.SymInt | torch.SymFloat | torch.SymBool | None):
+        return value
+    if caches.is_cache(value):
+        return caches.pairs_of(value)
+    if hasattr(value, "__dataclass_fields__"):
+        return plain(vars(value), name)
+    raise AmpFxError(
+        f"A plain graph cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
+        "for a language model, pass use_cache=False in example_kwargs."
+    )

@@ -1,0 +1,87 @@
+"""Batches for an exported program, from `.npz` and `.safetensors` files that are keyed by argument name."""
+
+from pathlib import Path
+
+import numpy
+import torch
+from torch import Tensor
+
+from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.support.batches import Batch
+from amp_fx.support.devices import dtype_name
+from amp_fx.support.errors import ArgumentError, first_line, suggestion
+
+
+def batch_for(program: torch.export.ExportedProgram, path: Path) -> Batch:
+    """The arguments in one file. Those that are no tensors keep the values of the program's example."""
+    found, (args, kwargs) = _read(path), program.example_inputs
+    named = dict(zip(exports.argument_names(program.module())[: len(args)], args, strict=True)) | kwargs
+    keys = ["_".join(map(str, tensors.key_names(keys))) for keys, _ in tensors.tree_flatten_with_path(named)[0]]
+    leaves, tree = tensors.tree_flatten((args, kwargs))
+    wanted = {key: place for place, key in enumerate(keys) if isinstance(leaves[place], Tensor)}
+    for key in sorted(found.keys() - set(keys)):
+        raise ArgumentError(
+            f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{suggestion(key, wanted)}"
+        )
+    traced, seen = exports.user_inputs(program), dict[str, tuple[str, int]]()
+    for key, place in wanted.items():
+        example = graphs.value_of(traced[place])
+        if key not in found:
+            raise ArgumentError(f"{path}: the key {key!r} is missing. Expected {_described(example)}.")
+        if not _fits(found[key], example):
+            raise ArgumentError(f"{path}: the key {key!r} is {_described(found[key])}. Expected {_described(example)}.")
+        for dim, (size, symbol) in enumerate(zip(found[key].shape, example.shape, strict=True)):
+            other, same = seen.setdefault(str(symbol), (key, size))
+            if same != size:
+                raise ArgumentError(
+                    f"{path}: the key {key!r} has size {size} in dimension {dim}. Expected {same}, as in {other!r}."
+                )
+        leaves[place] = found[key].to(leaves[place].device, example.dtype)
+    return Batch(*tensors.tree_unflatten(leaves, tree))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    from safetensors.torch import load
+
+    if (suffix := path.suffix.lower()) not in (".npz", ".safetensors"):
+        raise ArgumentError(f"{path}: expected a .npz or a .safetensors file, keyed by argument name.")
+    try:
+        if suffix == ".safetensors":
+            return load(path.read_bytes())
+        with numpy.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+            return {key: _tensor(archive, key, path) for key in archive.files}
+    except ArgumentError:
+        raise
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise ArgumentError(f"{path} is truncated, or is no {suffix} file ({first_line(error)}).") from error
+
+
+def _tensor(archive: numpy.lib.npyio.NpzFile, key: str, path: Path) -> Tensor:
+    try:
+        array = archive[key]
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{path}: the key {key!r} holds text or objects. Expected an array of numbers.") from error
+
+
+def _fits(given: Tensor, example: Tensor) -> bool:
+    """NumPy's own dtypes are often wider than the model's. Any will do that has the values."""
+    if given.dim() != example.dim() or given.is_complex() != example.is_complex():
+        return False
+    if example.is_floating_point() and not given.is_floating_point():  # pixels of uint8 are not yet scaled
+        return False
+    if not example.is_floating_point() and not torch.equal(given.to(example.dtype).to(given.dtype), given):
+        return False
+    limits = zip(given.shape, map(sizes.limits, example.shape), strict=True)
+    return all((least or 1) <= size <= (most or size) or size == least == 0 for size, (least, most) in limits)
+
+
+def _described(tensor: Tensor) -> str:
+    def size(least: int | None, most: int | None) -> str:
+        return (
+            str(least) if least == most is not None else "any" if not (least or most) else f"{least or 1}..{most or ''}"
+        )
+
+    return f"{dtype_name(tensor.dtype)} of size [{', '.join(size(*sizes.limits(each)) for each in tensor.shape)}]"

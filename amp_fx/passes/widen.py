@@ -1,0 +1,72 @@
+"""For a weight that is stored rounded, and that float32 reads: it is widened as late as can be.
+
+1. A lookup, or a view that is laid out as its copy would be, reads the stored weight, and its result is widened.
+2. A cast back to the stored dtype is dropped.
+3. Any other call gets the whole weight, widened.
+"""
+
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from amp_fx.compat import graphs, tensors
+from amp_fx.passes import aliases, marks
+from amp_fx.passes.marks import Conversion
+from amp_fx.passes.sharing import Caster, Form
+from amp_fx.support.errors import AmpFxError
+
+aten = torch.ops.aten
+
+# The place of the table among the arguments.
+_LOOKUPS: dict[object, int] = {
+    F.embedding: 1, torch.embedding: 0, aten.embedding.default: 0, operator.getitem: 0, aten.index.Tensor: 0,
+    torch.index_select: 0, "index_select": 0, aten.index_select.default: 0,
+}  # fmt: skip
+
+
+def read_rounded(node: fx.Node, name: str, dtype: torch.dtype, form: Form) -> None:
+    """Let `node`, which the graph takes for the float32 weight `name`, be that weight in `dtype`."""
+    if form is Form.SYMBOLIC:  # there are no values to go by
+        with node.graph.inserting_after(node):
+            wide = node.graph.call_method("float", (node,))
+        node.replace_all_uses_with(wide, delete_user_cb=lambda user: user is not wide)
+        return
+    if node in aliases.written(node.graph):
+        raise AmpFxError(f"The model writes to {name!r}, which compact=True has rounded. Freeze with example inputs.")
+    with tensors.no_modes():
+        _push(node, dtype, Caster(form))
+
+
+def _push(node: fx.Node, dtype: torch.dtype, caster: Caster) -> None:
+    value, wide = graphs.value_of(node), None
+    with tensors.fake_mode_of(value):
+        graphs.set_value(node, value.detach().to(dtype).requires_grad_(value.requires_grad), like=node)
+    for user in sorted(node.users):
+        conversion = marks.conversion_of(user)
+        if conversion is not None and conversion.is_ours and conversion.dtype == dtype and not conversion.is_private:
+            graphs.replace(user, node)
+        elif _takes_any_dtype(user, node, value):
+            _push(user, dtype, caster)
+        else:
+            if wide is None:
+                with node.graph.inserting_before(user):
+                    wide = caster.convert(node, Conversion(value.dtype, is_of_result=True))
+                marks.inherit_origin(wide, user)
+                graphs.value_of(wide).requires_grad_(value.requires_grad)
+            user.replace_input_with(node, wide)
+    if wide is None and not node.users:  # a tracer may be about to return it
+        with node.graph.inserting_after(node):
+            wide = caster.convert(node, Conversion(value.dtype, is_of_result=True))
+    if wide is not None and node.op != "placeholder" and node.target is not graphs.TO_COPY:
+        graphs.note_replacement(node, wide)
+
+
+def _takes_any_dtype(user: fx.Node, node: fx.Node, value: Tensor) -> bool:
+    result, place = graphs.value_of(user), _LOOKUPS.get(user.target)
+    if not isinstance(result, Tensor) or result.dtype != value.dtype or marks.converts(user):
+        return False
+    is_lookup = place is not None and len(user.args) > place and user.args[place] is node
+    is_view = user.all_input_nodes[0] is node and tensors.share_memory(result, value)
+    return (is_lookup or is_view) and (result.is_contiguous() or (result.dim() == 2 and result.t().is_contiguous()))

@@ -1,0 +1,170 @@
+"""No export writes a file that is wrong."""
+
+import itertools
+import random
+import warnings
+
+import onnx
+import onnx.reference
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import FP16, Model, assert_same, eager, mlp, relative_error, run_python, tensors, transform
+from test_op_db import OPERATORS, narrowed, plain, samples
+from torch import nn
+
+import amp_fx
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+
+def evaluated(path, *inputs):
+    session = onnx.reference.ReferenceEvaluator(str(path))
+    found = session.run(None, {name: each.numpy() for name, each in zip(session.input_names, inputs, strict=True)})
+    return [torch.tensor(each) for each in found]
+
+
+@pytest.mark.parametrize("format", ["pt2", "onnx", "python"])
+def test_a_file_that_gives_nan_replaces_nothing(format, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
+    model[0].weight.data *= 1e6
+    frozen = amp_fx.freeze(transform(model, X, dtype=FP16))
+    with pytest.raises(amp_fx.AmpFxError, match="inf or NaN.*amp_fx.tune"):
+        amp_fx.export(frozen, tmp_path / "m", format=format)
+    assert not list(tmp_path.iterdir())
+    assert amp_fx.export(frozen, tmp_path / "m", format=format, check=False).exists()
+
+
+def test_what_is_not_finite_in_fp32_is_no_fault(tmp_path):
+    model = Model(lambda m, x: m.fc(x).masked_fill(x > 0, -torch.inf), fc=nn.Linear(8, 8)).eval()
+    path = amp_fx.export(amp_fx.freeze(transform(model, X)), tmp_path / "m.pt2")
+    assert_same(torch.export.load(path).module()(X), eager(model)(X))
+
+
+def test_a_file_that_differs_is_an_error(tmp_path):
+    model = Model(lambda m, x: m.fc(x) * random.Random().random(), fc=nn.Linear(8, 8))
+    with pytest.raises(amp_fx.AmpFxError, match="differs from the module's"):
+        amp_fx.export(amp_fx.transform(model, "cpu"), tmp_path / "m.pt2", example_inputs=X)
+
+
+def test_a_full_disk_is_an_error_and_leaves_nothing(tmp_path):
+    script = """
+        import os, resource, torch, amp_fx
+        frozen = amp_fx.freeze(amp_fx.transform(torch.nn.Linear(128, 128).eval(), "cpu", example_inputs=torch.ones(2, 128)))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        for format in ["pt2"] + ["torchscript"] * hasattr(torch.jit, "script"):
+            try:
+                amp_fx.export(frozen, "m", format=format)
+            except amp_fx.AmpFxError as error:
+                assert "Cannot write" in str(error)
+        print(os.listdir())
+    """
+    assert run_python(script, cwd=tmp_path).strip() == "[]"
+
+
+def test_a_file_holds_only_what_it_reads_and_in_the_dtype_that_it_reads(tmp_path):
+    model = Model(lambda m, x: m.fc(x) if x.dim() == 2 else m.idle(x), fc=nn.Linear(8, 8), idle=nn.Linear(8, 8)).eval()
+    frozen = amp_fx.freeze(amp_fx.transform(model, "cpu", FP16))
+    program = torch.export.load(amp_fx.export(frozen, tmp_path / "m.pt2", example_inputs=X))
+    assert {name: each.dtype for name, each in program.state_dict.items()} == {"fc.weight": FP16, "fc.bias": FP16}
+
+
+def test_a_module_named_like_a_keyword(tmp_path):
+    model = Model(lambda m, x: m.heads["global"](x), heads=nn.ModuleDict({"global": mlp()})).eval()
+    mixed = transform(model, X)
+    compile(mixed.code, "code", "exec")
+    assert_same(torch.export.load(amp_fx.export(mixed, tmp_path / "m.pt2")).module()(X), eager(model)(X))
+
+
+def test_four_dimensions_are_an_image_only_for_a_convolution(tmp_path):
+    model = Model(lambda m, x: m.fc(x), fc=nn.Linear(8, 8)).eval()
+    path, x = amp_fx.export(transform(model, torch.randn(2, 2, 4, 8)), tmp_path / "m.pt2"), torch.randn(3, 2, 5, 8)
+    assert_same(torch.export.load(path).module()(x), eager(model)(x))
+
+
+def test_upsampling_under_the_cuda_table(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Upsample(scale_factor=2)).eval(), torch.randn(2, 3, 6, 6)
+    path = amp_fx.export(transform(model, x, dtype=FP16, policy="cuda", fullgraph=True), tmp_path / "m.pt2")
+    assert_same(torch.export.load(path).module()(x), model[1](eager(model[0], FP16)(x).float()))
+
+
+def test_onnx_has_the_models_names(tmp_path):
+    model = Model(lambda m, x: {"logits": m.fc(x), "states": (x * 2, x * 3), "x": x + 1}, fc=nn.Linear(8, 8)).eval()
+    session = onnxruntime.InferenceSession(amp_fx.export(transform(model, X, dtype=FP16), tmp_path / "m.onnx"))
+    assert [(each.name, each.shape) for each in session.get_inputs()] == [("x", ["batch_size", 8])]
+    assert [each.name for each in session.get_outputs()] == ["logits", "states_0", "states_1", "x_output"]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_is_one_onnx_node(kind, tmp_path):
+    model = Model(
+        lambda m, x: m.b(m.rnn(m.a(x))[0]), a=nn.Linear(8, 8), rnn=kind(8, 8, batch_first=True), b=nn.Linear(8, 8)
+    )
+    x = torch.randn(2, 5, 8)
+    path = amp_fx.export(amp_fx.freeze(transform(model.eval(), x, dtype=FP16, policy="cuda")), tmp_path / "m.onnx")
+    assert [node.op_type for node in onnx.load(path).graph.node].count(kind.__name__) == 1
+    assert relative_error(evaluated(path, x)[0], model(x)) < 5e-3
+
+
+def test_onnx_works_in_fp32_where_the_kernel_does(tmp_path):
+    def body(m, x):
+        h = m.fc(x)
+        large, keep = h * 400, (x > -1).to(h.dtype)
+        return [
+            (h + (1 - keep) * -1e9).softmax(-1),
+            h * 100 / 65536,
+            (h * 1e-4).div_(1e-8),
+            F.scaled_dot_product_attention(*[large[None, None]] * 2, h[None, None]),
+            F.layer_norm(large, (8,)),
+            F.gelu(large, approximate="tanh"),
+            (h.abs() * 2e4).mean(),
+            large.std(),
+            F.softplus(large),
+        ]
+
+    model = Model(body, fc=nn.Linear(8, 8)).eval()
+    mixed = transform(model, X, dtype=FP16)
+    for actual, expected in zip(evaluated(amp_fx.export(mixed, tmp_path / "m.onnx"), X), mixed(X), strict=True):
+        assert actual.dtype == expected.dtype and relative_error(actual, expected) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(4))
+def test_the_operator_database_in_onnx_at_large_and_small_magnitudes(part, tmp_path):
+    """Reductions, norms and activations. The file must be as close to float64 as the kernel is, or nearly."""
+    kinds = ("ReductionOpInfo", "UnaryUfuncInfo")
+    names = ("norm", "softmax", "cumsum", "logsumexp", "avg_pool", "addc", "lerp", "logaddexp", "hypot", "var", "std")
+    checked, wrong = 0, set()
+    for info in [each for each in OPERATORS if type(each).__name__ in kinds or any(map(each.name.count, names))][
+        part::4
+    ]:
+        for (first, *rest), kwargs in itertools.islice((s for s in samples(info, 6) if tensors(s)[0].numel() > 3), 1):
+            more, function = narrowed((rest, kwargs), FP16), plain(info)
+
+            def call(x, function=function, more=more):
+                return function(x, *more[0], **more[1])
+
+            try:
+                mixed = amp_fx.transform(call, "cpu", FP16, enabled=False)
+                path = amp_fx.export(
+                    mixed, tmp_path / "m.onnx", example_inputs=first.half(), dynamic_shapes={}, check=False
+                )
+                cases = [
+                    (x := (first * scale).half(), evaluated(path, x)[0], tensors(call(x))[0]) for scale in (3e3, 1e-4)
+                ]
+            except Exception:  # it has no float16 kernel, or ONNX lacks it
+                continue
+            with warnings.catch_warnings(action="ignore"):
+                for _, actual, expected in cases:
+                    finite = expected.isfinite()
+                    scale = expected[finite].double().abs().max().item() if finite.any() else 0
+                    if not torch.allclose(
+                        actual[finite].double(), expected[finite].double(), 1e-2, 1e-2 * scale + 2e-7
+                    ):
+                        wrong.add(info.full_name)
+            checked += 1
+    print(f"{checked} operators")
+    assert checked and not wrong
