@@ -47,7 +47,7 @@ def test_convert_with_a_policy_file_and_explain(model, tmp_path, capsys):
     ("arguments", "message"),
     [
         ("convert missing.pt2 -o out.pt2", "Cannot read missing.pt2"),
-        ("convert cut.pt2 -o out.pt2", "cut.pt2 is not a whole .pt2 file"),
+        ("convert cut.pt2 -o out.pt2", "cut.pt2 is truncated"),
         ("convert other.pt2 -o out.pt2", "other.pt2 is not a whole .pt2 file"),
         ("convert in.pt2 -o out.txt", "Unknown suffix '.txt'"),
         ("convert in.pt2 -o nowhere/out.pt2", "Cannot write"),

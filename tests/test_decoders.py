@@ -158,9 +158,7 @@ def test_one_file_serves_the_prompt_and_every_step(build, suffix, tmp_path):
         )
 
         def step(given, cache):
-            feed = {
-                key: each.numpy() for key, each in (given | {"encoder_outputs_0": v[0] for v in more.values()}).items()
-            }
+            feed = {key: each.numpy() for key, each in (given | {f"{k}_0": v[0] for k, v in more.items()}).items()}
             feed |= {f"past_key_values.{key}": each for key, each in zip(names, cache, strict=True)}
             logits, *cache = session.run(["logits", *(f"present.{key}" for key in names)], feed)
             return torch.from_numpy(logits), cache

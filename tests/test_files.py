@@ -53,7 +53,8 @@ def test_a_file_that_differs_is_an_error(tmp_path):
 def test_a_full_disk_is_an_error_and_leaves_nothing(tmp_path):
     script = """
         import os, resource, torch, amp_fx
-        frozen = amp_fx.freeze(amp_fx.transform(torch.nn.Linear(128, 128).eval(), "cpu", example_inputs=torch.ones(2, 128)))
+        model, x = torch.nn.Linear(128, 128).eval(), torch.ones(2, 128)
+        frozen = amp_fx.freeze(amp_fx.transform(model, "cpu", example_inputs=x))
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
         for format in ["pt2"] + ["torchscript"] * hasattr(torch.jit, "script"):
             try:

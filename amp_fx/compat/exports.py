@@ -186,6 +186,15 @@ def node_of(tracer: Tracer, tensor: torch.Tensor) -> fx.Node | None:
     return tracer.tensor_tracker[tensor].proxy.node if tensor in tracer.tensor_tracker else None
 
 
+def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -> None:
+    """Drop a lower bound that follows only from the tracer's taking each dynamic size to be at least 2."""
+    if sizes.fixed_number(size) is None and (symbol := (node := size.node).expr) in program.range_constraints:  # type: ignore[union-attr]
+        known = program.range_constraints[symbol]
+        program.range_constraints[symbol] = node.shape_env.var_to_range[symbol] = type(known)(
+            min(known.lower, 2), known.upper
+        )
+
+
 def drop_unread_weights(program: torch.export.ExportedProgram) -> None:
     """Such as a pooler whose result is not returned."""
     specs = program.graph_signature.input_specs

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_fx.compat import exports, graphs, tensors
+from amp_fx.compat import graphs, tensors
 from amp_fx.export.tracing import Trace
 
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -17,12 +17,9 @@ def rename(graph: Any, trace: Trace) -> None:
     program = trace.exported
     args, kwargs = program.example_inputs
     given = dict(zip((*trace.argument_names[: len(args)], *kwargs), (*args, *kwargs.values()), strict=True))
-    paths = [path for path, _ in tensors.tree_flatten_with_path(given)[0]]
-    names = {
-        node.name: _name(path, "past_key_values", trace)
-        for node, path in zip(exports.user_inputs(program), paths, strict=True)
-    }
-    wanted = {each: names[each.name] for each in graph.inputs if each.name in names}
+    leaves = tensors.tree_flatten_with_path(given)[0]
+    leaves = leaves if len(leaves) == len(graph.inputs) else [each for each in leaves if isinstance(each[1], Tensor)]
+    wanted = {each: _name(path, "past_key_values", trace) for each, (path, _) in zip(graph.inputs, leaves, strict=True)}
     results = tensors.tree_unflatten(
         graphs.values_in(program.graph.output_node().args[0])[-program.call_spec.out_spec.num_leaves :],
         program.call_spec.out_spec,
@@ -60,7 +57,8 @@ def _name_axes(graph: Any, values: list[Any]) -> None:
             value.shape = shape = value.shape.copy()
             for axis, size in enumerate(shape):
                 if not isinstance(size, int) and size.value:
-                    shape[axis] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+                    text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+                    shape[axis] = int(text) if text.isdigit() else text
 
 
 def _axis_name(given: str, axis: int, rank: int) -> str:

@@ -149,12 +149,6 @@ def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> 
     past, new = (max(each, 2) for each in decoding.lengths)
     example = _doubled(decoding.example(past, new)) or decoding.example(past, new)
     exported = _export(shell, example, _ALL)
-    for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
-        if not unit_sizes.agrees(exported, model, decoding.example(*lengths)):
-            raise AmpFxError(
-                f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
-                "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
-            )
     other = decoding.example(past + 1, new + 1)
     pairs = zip(*(tensors.tree_leaves((each.args, each.kwargs)) for each in (example, other)), strict=True)
     tried = {
@@ -164,6 +158,14 @@ def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> 
         for dim in range(1, one.dim())
         if one.shape[dim] != two.shape[dim]
     }
+    for index, dim in tried:  # such as that of the mask, which covers both the cache and the new tokens
+        exports.forget_least_size(exported, graphs.value_of(exports.user_inputs(exported)[index]).shape[dim])
+    for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
+        if not unit_sizes.agrees(exported, model, decoding.example(*lengths)):
+            raise AmpFxError(
+                f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
+                "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
+            )
     return unit_sizes.checked(exported, model, example, tried)
 
 

@@ -3,7 +3,9 @@
 So each call is made in float32, and its result is cast back, unless it is known to round only once:
 1. it moves, compares or selects values;
 2. it is one step of arithmetic, and any number that it is given fits the dtype;
-3. it is a matrix product, a convolution or a recurrent layer, for which runtimes have wide accumulators.
+3. it is a matrix product or a convolution, for which runtimes have wide accumulators.
+
+Recurrent layers are left out of 3, since onnxruntime's optimiser crashes on one in float16.
 """
 
 import math
@@ -27,8 +29,8 @@ _ONE_STEP = """
     rsub sigmoid sin sqrt sub tanh
 """
 _PRODUCTS = """
-    addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru linear
-    lstm matmul mm rnn_relu rnn_tanh
+    addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum linear
+    matmul mm
 """
 _SAFE = {*_MOVES.split(), *_ONE_STEP.split(), *_PRODUCTS.split()}
 

@@ -56,9 +56,10 @@ def _push(node: fx.Node, dtype: torch.dtype, caster: Caster) -> None:
                 marks.inherit_origin(wide, user)
                 graphs.value_of(wide).requires_grad_(value.requires_grad)
             user.replace_input_with(node, wide)
-    if wide is None and not node.users:  # a tracer may be about to return it
-        with node.graph.inserting_after(node):
+    if wide is None and (not node.users or (node.target in _LOOKUPS and "val" in node.meta)):
+        with node.graph.inserting_after(node):  # a tracer that is still running may be about to return it
             wide = caster.convert(node, Conversion(value.dtype, is_of_result=True))
+        marks.inherit_origin(wide, node)
     if wide is not None and node.op != "placeholder" and node.target is not graphs.TO_COPY:
         graphs.note_replacement(node, wide)
 
