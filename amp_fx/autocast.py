@@ -39,7 +39,7 @@ def autocast(
 
 @graphs.constant_when_traced
 @dispatcher.untraced
-def _device(named: Any) -> str:
+def _device(named: str | torch.device | None) -> str:
     if named is not None:
         return devices.device_type(named, "device_type")
     call = context.active.value
@@ -79,14 +79,14 @@ class _Region(torch.autocast):
         return self
 
     @dispatcher.untraced
-    def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(*exception)
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         named, dtype, enabled, cache_enabled = self._arguments
 
         @functools.wraps(function)
-        def decorated(*args: Any, **kwargs: Any) -> Any:
+        def decorated(*args: object, **kwargs: object) -> object:
             device = named
             if device is None and not _is_transformed() and not torch.compiler.is_dynamo_compiling():
                 device = devices.infer_device(tensors.tensors_in((args, kwargs)))

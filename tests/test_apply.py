@@ -168,12 +168,16 @@ def test_a_framework_can_wrap_forward_and_unwrap_it():
     assert vars(amp_fx.remove(model)).keys() == vars(plain).keys()
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("how", ["module", "in place", "forward"])
 @pytest.mark.parametrize("build", [mlp, lambda: Model(lambda m, x: m.net(x), net=mlp())])
-def test_torch_compile_gets_the_explicit_graph(build, in_place):
+def test_torch_compile_gets_the_explicit_graph(build, how):
     (model, plain), seen = pair(build()), []
     options = dict(backend=lambda graph, _: seen.append(graph.code) or graph)
-    compiled = (model.compile(**options) or model) if in_place else torch.compile(model, **options)
+    if how == "forward":
+        model.forward = torch.compile(model.forward, **options)
+    elif how == "in place":
+        model.compile(**options)
+    compiled = torch.compile(model, **options) if how == "module" else model
     assert_same(compiled(X), eager(plain)(X))
     assert len(seen) == 1 and "bfloat16" in seen[0]
 

@@ -116,38 +116,35 @@ def text(batch, length):
 
 
 def resnet18():
-    return torchvision.models.resnet18(), lambda batch, _: {"x": torch.randn(batch, 3, 32, 32)}, 0
+    return torchvision.models.resnet18(), lambda batch, _: {"x": torch.randn(batch, 3, 32, 32)}
 
 
 def llama():
     sizes = dict(hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=512)
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=99, use_cache=False, **sizes))
-    return model, text, model.model.embed_tokens.weight.nbytes
+    return model, text
 
 
 def t5():
     config = hf.T5Config(vocab_size=99, d_model=256, d_kv=64, d_ff=1024, num_layers=1, num_heads=4, use_cache=False)
     model = hf.T5ForConditionalGeneration(config)
-    return (
-        model,
-        lambda b, n: text(b, n) | {"decoder_input_ids": torch.randint(3, 90, (b, n - 2))},
-        model.shared.weight.nbytes,
-    )
+    return (model, lambda b, n: text(b, n) | {"decoder_input_ids": torch.randint(3, 90, (b, n - 2))})
 
 
 def minilm():
     model = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    return model, text, sum(each.nbytes for each in model.embeddings.parameters())
+    return model, text
 
 
 @pytest.mark.parametrize("build", [resnet18, llama, t5, pytest.param(minilm, marks=pytest.mark.pretrained)])
 def test_real_models_in_a_fresh_process(build, tmp_path, record_property):
-    model, inputs, embeddings = build()
+    model, inputs = build()
     full = sum(each.nbytes for each in model.eval().parameters())
-    frozen = amp_fx.freeze(transform(model, kwargs=inputs(2, 6), dtype=FP16))
-    other = inputs(3, 9)
+    frozen = amp_fx.freeze(transform(model, kwargs=inputs(2, 6), dtype=FP16), compact=True)
+    other, rounded = inputs(3, 9), copy.deepcopy(model)
+    rounded.load_state_dict(frozen.state_dict())
     with torch.no_grad():
-        torch.save((other, tensors(eager(model, FP16)(**other))), tmp_path / "expected.pt")
+        torch.save((other, tensors(eager(rounded, FP16)(**other))), tmp_path / "expected.pt")
         wide = tensors(model(**other))
     paths = [amp_fx.export(frozen, tmp_path / name) for name in ("m.pt2", "m.onnx")]
     script = """
@@ -161,7 +158,7 @@ def test_real_models_in_a_fresh_process(build, tmp_path, record_property):
     """
     assert run_python(script, cwd=tmp_path).strip() == "True"
     error = max(map(relative_error, run_onnx(paths[1], other.values()), wide))
-    sizes = [(path.stat().st_size - embeddings) / (full - embeddings) for path in paths]
+    sizes = [path.stat().st_size / full for path in paths]
     print(f"{build.__name__}: ONNX error {error:.1e}, sizes {sizes[0]:.3f} and {sizes[1]:.3f}")
     assert error < 5e-3 and max(sizes) <= 0.55
 

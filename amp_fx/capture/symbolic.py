@@ -30,7 +30,7 @@ class _Proxy(fx.Proxy):
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
 
-def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_place(function: Callable[..., object]) -> Callable[..., object]:
     return lambda self, other: self.tracer.create_proxy("call_function", function, (self, other), {})
 
 
@@ -43,7 +43,7 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self, required: list[str], call: Callable[..., Any]) -> None:
+    def __init__(self, required: list[str], call: Callable[..., object]) -> None:
         super().__init__()
         self.holder = nn.Module()
         self._required, self._call = required, call
@@ -62,7 +62,7 @@ class _Tracer(fx.Tracer):
         """Layers are traced through, to show the casts of their weights. Norms check their input's rank."""
         return modules.is_batch_norm(module) and not modules.has_hooks(module)
 
-    def call_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_module(self, module: nn.Module, forward: Callable[..., object], args: Any, kwargs: Any) -> Any:
         if modules.has_hooks(module):
             raise NotImplementedError(f"a {type(module).__name__} has hooks")
         return super().call_module(module, forward, args, kwargs)

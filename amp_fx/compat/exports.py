@@ -188,7 +188,8 @@ def node_of(tracer: Tracer, tensor: torch.Tensor) -> fx.Node | None:
 
 def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -> None:
     """Drop a lower bound that follows only from the tracer's taking each dynamic size to be at least 2."""
-    if sizes.fixed_number(size) is None and (symbol := (node := size.node).expr) in program.range_constraints:  # type: ignore[union-attr]
+    node: Any = getattr(size, "node", None)
+    if sizes.fixed_number(size) is None and (symbol := node.expr) in program.range_constraints:
         known = program.range_constraints[symbol]
         program.range_constraints[symbol] = node.shape_env.var_to_range[symbol] = type(known)(
             min(known.lower, 2), known.upper

@@ -4,8 +4,8 @@ import importlib.util
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy
 import torch
 
 from amp_fx.compat import exports, graphs, sizes, tensors
@@ -77,7 +77,7 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
     return run
 
 
-def _array(tensor: torch.Tensor) -> Any:
+def _array(tensor: torch.Tensor) -> numpy.ndarray:
     import ml_dtypes  # which onnx needs too
 
     tensor = tensor.detach().cpu().contiguous()

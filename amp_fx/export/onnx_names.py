@@ -1,18 +1,21 @@
 """The model's own names for the inputs, outputs and axes of an ONNX file. Those of a cache are optimum's."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.export.tracing import Trace
 
+if TYPE_CHECKING:
+    import onnx_ir
+
 _CACHE_NAMES = ("cache", "past_key_values")
 _KINDS = ("key", "value")
 
 
-def rename(graph: Any, trace: Trace) -> None:
+def rename(graph: "onnx_ir.Graph", trace: Trace) -> None:
     """Change the names in the ONNX `graph` that was made from `trace`."""
     program = trace.exported
     args, kwargs = program.example_inputs
@@ -45,7 +48,7 @@ def _name(path: tensors.KeyPath, for_cache: str, trace: Trace) -> str:
     return "_".join(map(str, (first, *rest)))
 
 
-def _name_axes(graph: Any, values: list[Any]) -> None:
+def _name_axes(graph: "onnx_ir.Graph", values: "list[onnx_ir.Value]") -> None:
     names: dict[str, str] = {}
     for given in sorted(graph.inputs, key=lambda each: "mask" in each.name):
         for axis, size in enumerate(given.shape or ()):

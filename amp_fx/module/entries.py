@@ -103,7 +103,7 @@ def _start(
     application, batch = link.applications[-1], Batch(args, kwargs)
     is_inside = _is_running(link.keys)
     if name == "forward" and _hooked.value is not None and _hooked.value[0] is module:
-        is_inside, compiler = False, _hooked.value[1]
+        is_inside, compiler = False, compiler or _hooked.value[1]
     if name != "forward" and not application.is_for(name):
         has_tensors = any(isinstance(each, Tensor) for each in tensors.tree_leaves((args, kwargs)))
         if is_inside or not has_tensors:  # such as a method that saves the model, or merges its weights

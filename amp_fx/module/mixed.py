@@ -228,11 +228,11 @@ def _shared(name: str) -> property:
     )
 
 
-def _delegated(name: str) -> Callable[..., Any]:
+def _delegated(name: str) -> Callable[..., object]:
     return lambda mixed, *args: getattr(mixed._owner(), name)(*args)
 
 
-def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
+def _forward_like(function: Callable[..., object]) -> Callable[..., object]:
     """A `forward` with the model's signature, which trainers and exporters read."""
 
     def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:

@@ -6,17 +6,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from amp_fx.compat import tensors
 from amp_fx.compat.patches import Patch
 from amp_fx.compat.state import State
 from amp_fx.module.mixed import MixedModule, inside_of, twin
-from amp_fx.module.models import as_module
+from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import boundaries, sandbox, statistics
 from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox
@@ -29,7 +28,7 @@ Key = tuple[str, str, int, int]  # the kind, the module, which of its calls, whi
 
 
 def compare(
-    model: Any, mixed: fx.GraphModule, batches: Iterable[Any], *, loss_fn: Callable[..., Tensor] | None = None
+    model: Model, mixed: nn.Module, batches: Iterable[object], *, loss_fn: Callable[..., Tensor] | None = None
 ) -> Comparison:
     """Measure `mixed` against `model` under eager autocast, and against `model` in fp32.
 
@@ -76,7 +75,7 @@ def compare(
 
 
 class _Comparer:
-    def __init__(self, model: Any, mixed: fx.GraphModule, loss_fn: Callable[..., Tensor] | None) -> None:
+    def __init__(self, model: Model, mixed: nn.Module, loss_fn: Callable[..., Tensor] | None) -> None:
         root, method = as_module(model)
         original = inside_of(mixed).program
         self._reference = Sandbox(root, loss_fn)
@@ -125,7 +124,7 @@ class _Comparer:
         self._add_converted(sample, fp32)
         self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
 
-    def _eagerly(self, *args: Any, **kwargs: Any) -> Any:
+    def _eagerly(self, *args: object, **kwargs: object) -> object:
         with self._program.running(previewing=True), self._program.weights.readable_by_python():
             return self._program.target(*args, **kwargs)
 
@@ -169,7 +168,7 @@ def _watching(model: nn.Module, visit: Callable[[Key, Tensor], None]) -> Iterato
     """Show `visit` the inputs and outputs of each submodule, and later the gradients of the outputs."""
     calls: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def show(kind: str, path: str, values: Any) -> None:
+    def show(kind: str, path: str, values: object) -> None:
         calls[kind, path] += 1
         for place, value in enumerate(each for each in tensors.tensors_in(values) if each.is_floating_point()):
             visit((kind, path, calls[kind, path], place), value)

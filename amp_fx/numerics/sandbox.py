@@ -24,7 +24,7 @@ class Sample:
     """A batch, with the form in which the user gave it, and its place."""
 
     batch: Batch
-    given: Any
+    given: object
     number: int
 
 
@@ -32,12 +32,12 @@ class Sample:
 class Outcome:
     """The tensors that a call returns and, with a loss, the gradients of the parameters, by name."""
 
-    result: Any
+    result: object
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
 
 
-def samples(batches: Any, argument: str) -> Iterator[Sample]:
+def samples(batches: object, argument: str) -> Iterator[Sample]:
     """The batches, one at a time. It is an error if there are none."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise ArgumentError(
@@ -51,7 +51,7 @@ def samples(batches: Any, argument: str) -> Iterator[Sample]:
         raise ArgumentError(f"{argument} is empty. Pass at least one batch.")
 
 
-def positional_count(function: Callable[..., Any]) -> int:
+def positional_count(function: Callable[..., object]) -> int:
     """How many arguments a user's callback needs."""
     signature = modules.signature_of(function.forward if isinstance(function, nn.Module) else function)
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -79,7 +79,12 @@ class Sandbox:
         self._restored += [(each, each.detach().clone()) for module in around.values() for each in module.buffers()]
         self._roots = {"": self.model} | around
 
-    def run(self, call: Callable[..., Any], sample: Sample, around: Any = None) -> Outcome:
+    def run(
+        self,
+        call: Callable[..., object],
+        sample: Sample,
+        around: contextlib.AbstractContextManager[object] | None = None,
+    ) -> Outcome:
         """Call, inside the context manager `around`, then go backward if there is a loss."""
         batch = sample.batch.copy()
         with (
@@ -93,7 +98,13 @@ class Sandbox:
             outputs = {name: each.detach().clone() for name, each in results.named(result).items()}
             return Outcome(result, outputs, self._gradients(result, sample, batch) if self._loss_fn else {})
 
-    def run_fp32(self, call: Callable[..., Any], sample: Sample, argument: str, around: Any = None) -> Outcome:
+    def run_fp32(
+        self,
+        call: Callable[..., object],
+        sample: Sample,
+        argument: str,
+        around: contextlib.AbstractContextManager[object] | None = None,
+    ) -> Outcome:
         """The same with autocast off. If that fails, the batch is at fault."""
         try:
             with State.current().off().installed():
@@ -111,7 +122,7 @@ class Sandbox:
             )
         return outcome
 
-    def _gradients(self, result: Any, sample: Sample, batch: Batch) -> dict[str, Tensor]:
+    def _gradients(self, result: object, sample: Sample, batch: Batch) -> dict[str, Tensor]:
         assert self._loss_fn is not None
         try:
             loss = self._loss_fn(*(result, sample.given)[: max(positional_count(self._loss_fn), 1)])

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +44,7 @@ class Trials:
         method: str | None,
         samples: list[Sample],
         settings: Settings,
-        validate_fn: Callable[..., Any] | None,
+        validate_fn: Callable[..., object] | None,
     ) -> None:
         self.model = sandbox.model
         self._sandbox, self._method, self._samples = sandbox, method, samples
@@ -90,7 +89,7 @@ class Trials:
         for sample in self._samples:
             watch = RangeWatch(self.model, self._settings.dtype, headroom, findings)
 
-            def call(*args: Any, watch: RangeWatch = watch, **kwargs: Any) -> Any:
+            def call(*args: object, watch: RangeWatch = watch, **kwargs: object) -> object:
                 with program.running(handler=eager.follow_policy), watch.watching():
                     return program.target(*args, **kwargs)
 
@@ -124,7 +123,7 @@ class Trials:
         mixed = MixedModule(Transformation(self._program(policy)))
         return _error(self._sandbox.run(mixed, sample), self._reference(sample))
 
-    def _validates(self, *arguments: Any) -> bool:
+    def _validates(self, *arguments: object) -> bool:
         assert self._validate_fn is not None
         verdict = self._validate_fn(*arguments)
         if verdict is None or (isinstance(verdict, Tensor) and verdict.numel() != 1):

@@ -8,19 +8,20 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from amp_fx.module.mixed import MixedModule
-from amp_fx.module.models import as_module
+from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import sandbox, statistics
-from amp_fx.numerics.ranges import Site, Usage
+from amp_fx.numerics.ranges import Fault, Site, Usage
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy
 from amp_fx.policy.overrides import literal_pattern
+from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import settings_for
 from amp_fx.runtime import module_regions
 from amp_fx.support import copies, source
@@ -43,20 +44,20 @@ class TuneError(AmpFxError):
         super().__init__(message)
         self.best = best
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TuneError, (str(self), self.best)
 
 
 def tune(
-    model: Any,
-    calibration_data: Iterable[Any],
+    model: Model,
+    calibration_data: Iterable[object],
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     *,
-    policy: Any = None,
+    policy: PolicySource | None = None,
     rtol: float | None = None,
     headroom: float = 4.0,
-    validate_fn: Callable[..., Any] | None = None,
+    validate_fn: Callable[..., object] | None = None,
     loss_fn: Callable[..., Tensor] | None = None,
     max_trials: int = 200,
 ) -> Policy:
@@ -100,7 +101,7 @@ def tune(
         return _Search(trials, settings.rulebook.policy, rtol, headroom, max_trials, progress).run()
 
 
-def _check_numbers(rtol: Any, headroom: Any, max_trials: Any) -> None:
+def _check_numbers(rtol: object, headroom: object, max_trials: object) -> None:
     if not (rtol is None or (isinstance(rtol, int | float) and rtol >= 0)):
         raise ArgumentError(f"rtol must be a number that is not negative; got {rtol!r}.")
     if not (isinstance(headroom, int | float) and 1 <= headroom < math.inf):
@@ -120,7 +121,9 @@ class _Group:
 
 
 class _Search:
-    def __init__(self, trials: Trials, base: Policy, rtol: float, headroom: float, budget: int, progress: Any) -> None:
+    def __init__(
+        self, trials: Trials, base: Policy, rtol: float, headroom: float, budget: int, progress: "tqdm[NoReturn]"
+    ) -> None:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress
         self._classes = module_regions.classes_in(trials.model)
@@ -178,7 +181,7 @@ class _Search:
             if len(self._chosen) == before:
                 raise self._failure(f"no override helps where {faults[0].evidence}")
 
-    def _watch(self, chosen: dict[Site, str]) -> list[Any]:
+    def _watch(self, chosen: dict[Site, str]) -> list[Fault]:
         self._spend()
         findings = self._trials.watch(self._policy(chosen), self._headroom)
         if findings.faults:

@@ -6,6 +6,7 @@ Each is a `torch._assert` on plain Python, so it needs only torch, and survives 
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def without_checks(graph: fx.Graph) -> fx.Graph:
     return bare
 
 
-def at_start(graph: fx.Graph) -> Any:
+def at_start(graph: fx.Graph) -> AbstractContextManager[None]:
     """Insert nodes after the placeholders of `graph`, in the order in which they are made."""
     return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
 

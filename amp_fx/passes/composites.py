@@ -1,7 +1,5 @@
 """Opens a composite call by one level, into the aten operators that it makes."""
 
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -12,10 +10,10 @@ from amp_fx.passes.regions import Site
 from amp_fx.policy import operators
 
 
-def signature(node: fx.Node) -> Any:
+def signature(node: fx.Node) -> object:
     """Equal for two nodes that open into the same graph."""
 
-    def describe(value: Any) -> Any:
+    def describe(value: object) -> str:
         if not isinstance(value, torch.Tensor):
             return str(value)
         kind = (type(value).__name__, isinstance(value, torch.nn.Parameter), value.requires_grad, value.is_leaf)
@@ -35,7 +33,7 @@ def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
             raise NotImplementedError(f"{op} is not composite")
         body = _Body(node, op)  # type: ignore[assignment]
 
-    def run(*traced: Any) -> Any:
+    def run(*traced: object) -> object:
         return probe.invoke(body, [traced[place] for place in places])
 
     def trace() -> fx.GraphModule:

@@ -78,7 +78,13 @@ def resolve(nodes: Iterable[fx.Node], site: Site) -> Regions:
     return Regions(sites, markers, site.state)
 
 
-def entered(state: State, device_type: str, dtype: Any = None, enabled: Any = True, cache_enabled: Any = None) -> State:
+def entered(
+    state: State,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
+) -> State:
     """The state inside `torch.autocast` with these arguments."""
     enabled = bool(enabled) and devices.region_takes_effect(device_type, dtype or state.dtype(device_type))
     return state.enter(device_type, dtype, enabled, cache_enabled)
@@ -88,7 +94,7 @@ def _set_enabled(state: State, *args: Any) -> State:
     return state.enter(args[0] if len(args) == 2 else "cuda", enabled=args[-1])
 
 
-_STATE_CHANGES: dict[Any, Any] = {
+_STATE_CHANGES: dict[object, Any] = {
     graphs.ENTER_AUTOCAST: entered,
     torch.set_autocast_enabled: _set_enabled,
     torch.set_autocast_dtype: lambda state, device, dtype: state.enter(device, dtype, device in state.enabled),
@@ -96,7 +102,7 @@ _STATE_CHANGES: dict[Any, Any] = {
 }
 
 
-_NESTING: dict[Any, int] = {
+_NESTING: dict[object, int] = {
     torch.autocast_increment_nesting: 1,
     torch.autocast_decrement_nesting: -1,
     graphs.IS_AUTOCAST_AVAILABLE: 0,

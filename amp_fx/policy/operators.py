@@ -3,7 +3,6 @@
 import functools
 import operator
 import re
-from typing import Any
 
 import torch
 
@@ -59,7 +58,7 @@ _BUILT_IN_NAMESPACES = {
 }  # fmt: skip
 
 
-def resolve(target: Any) -> tuple[str, ...]:
+def resolve(target: object) -> tuple[str, ...]:
     """The aten names for what a user wrote: a name, an overload, a packet or a torch function."""
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise ArgumentError(f"{target.__name__} is a module class, not an operator. Pass it in modules=.")
@@ -75,14 +74,14 @@ def resolve(target: Any) -> tuple[str, ...]:
     raise ArgumentError(f"Unknown operator {name!r}.{hint}{custom}")
 
 
-def reached_by(target: Any) -> tuple[str, ...]:
+def reached_by(target: object) -> tuple[str, ...]:
     """`resolve`, with the other operators that the same Python spelling can reach."""
     names = resolve(target)
     is_exact = isinstance(target, Op | OpPacket) or (isinstance(target, str) and "aten" in re.split(r"[.:]", target))
     return names if is_exact else (*names, *(other for name in names for other in _ALSO_REACHED.get(name, ())))
 
 
-def lookup(target: Any) -> tuple[str, ...]:
+def lookup(target: object) -> tuple[str, ...]:
     """As `resolve`, but empty for what is no operator."""
     if isinstance(target, Op | OpPacket):
         return (str(target),)

@@ -19,5 +19,6 @@ class WideningWrites(torch.overrides.TorchFunctionMode):
         self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if function is Tensor.index_copy_ and len(args) == 4 and (args[0].dtype, args[3].dtype) in _WIDENED:
-            args = (*args[:3], args[3].to(args[0].dtype))
+            # For `to`, a strict export would add a check of the dtype, and get it wrong.
+            args = (*args[:3], torch.empty_like(args[3], dtype=args[0].dtype).copy_(args[3]))
         return function(*args, **kwargs or {})

@@ -88,8 +88,8 @@ def _markers_to_regions(graph: fx.Graph) -> None:
 
 
 def _under_autocast(
-    function: Callable[..., Any], options: tuple[Any, ...], named: dict[str, Any]
-) -> Callable[..., Any]:
+    function: Callable[..., object], options: tuple[Any, ...], named: dict[str, Any]
+) -> Callable[..., object]:
     options, named = tuple(options), dict(named)
 
     def in_region(*args: object, **kwargs: object) -> object:

@@ -15,7 +15,7 @@ from amp_fx.compat.state import State
 from amp_fx.runtime import context
 
 
-def checkpoint(body: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def checkpoint(body: Callable[..., object], *inputs: object, **options: Any) -> object:
     """Activation checkpointing of a subgraph, whose parameters Dynamo has turned into inputs."""
     call = context.active.value
     rulebook = None if call is None else call.rulebook
@@ -23,7 +23,7 @@ def checkpoint(body: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     passed = [index for index, each in enumerate(inputs) if not isinstance(each, nn.Parameter)]
     closed_over = [None if index in passed else each for index, each in enumerate(inputs)]
 
-    def run(*values: Any) -> Any:
+    def run(*values: object) -> object:
         merged = closed_over.copy()
         for index, value in zip(passed, values, strict=True):
             merged[index] = value
@@ -36,15 +36,15 @@ def checkpoint(body: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
 
 
 def autograd_function(
-    forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any, **places: Sequence[int]
-) -> Any:
+    forward: Callable[..., object], backward: Callable[..., object], *inputs: object, **places: Sequence[int]
+) -> object:
     """Apply the autograd function whose two halves are these subgraphs."""
     return _Traced.apply(forward, backward, places, *inputs)
 
 
 class _Traced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, places: dict[str, Sequence[int]], *inputs: Any) -> Any:
+    def forward(ctx: Any, forward: Any, backward: Any, places: dict[str, Sequence[int]], *inputs: object) -> object:
         outputs, saved = forward(*inputs)
         listed = outputs if isinstance(outputs, tuple | list) else (outputs,)
         ctx.body = backward
@@ -56,7 +56,7 @@ class _Traced(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: Tensor) -> object:
         saved = ctx.others.copy()
         for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
             saved[place] = tensor

@@ -105,7 +105,7 @@ class Tape:
         return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks)
 
     @staticmethod
-    def wrapping(function: Callable[..., Any], remake: Remake | None, saves: bool) -> Callable[..., object]:
+    def wrapping(function: Callable[..., object], remake: Remake | None, saves: bool) -> Callable[..., object]:
         """`function`, with a tape as its first argument. `saves` says that it saves what has, or gets, a recipe."""
 
         def taped(tape: Tape | None, /, *args: object, **kwargs: object) -> object:
@@ -114,7 +114,7 @@ class Tape:
         return taped
 
     def _call(
-        self, function: Callable[..., Any], remake: Remake | None, saves: bool, args: Any, kwargs: dict[str, object]
+        self, function: Callable[..., object], remake: Remake | None, saves: bool, args: Any, kwargs: dict[str, object]
     ) -> object:
         target = self._view(args[0]) if remake and remake.is_in_place else None  # before it is overwritten
         if saves:

@@ -1,7 +1,6 @@
 """Devices and the dtypes that they can use, through one path for all of them."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ def size_name(count: int) -> str:
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
-def device_type(device: Any, argument: str = "device") -> str:
+def device_type(device: object, argument: str = "device") -> str:
     """`cuda` for `"cuda:1"` or `torch.device("cuda")`."""
     if isinstance(device, torch.device):
         return device.type
@@ -67,7 +66,7 @@ def region_takes_effect(device: str, dtype: torch.dtype) -> bool:
     return device == "cuda" or dtype in supported_dtypes(device)
 
 
-def checked_dtype(device: str, dtype: Any, enabled: bool) -> torch.dtype:
+def checked_dtype(device: str, dtype: object, enabled: bool) -> torch.dtype:
     """The low precision to use, after checking that `device` can autocast to it."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ArgumentError(f"dtype must be a floating dtype such as torch.float16; got {dtype!r}.")

@@ -1,14 +1,12 @@
 """Counts the floating-point operations of matrix products, convolutions and attention."""
 
-from typing import Any
-
 import torch
 
 from amp_fx.compat import dispatcher
 from amp_fx.support.invocation import Invocation
 
 
-def count(totals: dict[torch.dtype, int], invocation: Invocation, result: Any) -> None:
+def count(totals: dict[torch.dtype, int], invocation: Invocation, result: object) -> None:
     """Add the work of one call that has reached its kernel to `totals`, under its dtype."""
     from torch.utils.flop_counter import flop_registry
 
