@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from oracle import FP16, assert_same, eager, mlp
+from oracle import FP16, Model, assert_same, eager, mlp, run_python
 from safetensors.torch import save_file
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
 
 import amp_fx
 from amp_fx.cli import main
@@ -126,3 +127,12 @@ def test_a_truncated_program(model, tmp_path, capsys):
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "in.pt2").read_bytes()[:2000])
     assert main(["tune", "cut.pt2", "-o", "policy.toml"]) == 1
     assert "cut.pt2 is truncated" in capsys.readouterr().err
+
+
+def test_a_program_that_returns_the_output_class_of_a_library(tmp_path):
+    model = Model(lambda m, x: BaseModelOutput(last_hidden_state=m.net(x)), net=mlp()).eval()
+    torch.export.save(torch.export.export(model, (torch.randn(2, 8),)), tmp_path / "in.pt2")
+    run_python(
+        "import sys, amp_fx.cli; sys.exit(amp_fx.cli.main(['convert', 'in.pt2', '-o', 'out.pt2']))", cwd=tmp_path
+    )
+    assert list(torch.export.load(tmp_path / "out.pt2").module()(torch.randn(2, 8))) == ["last_hidden_state"]

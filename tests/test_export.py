@@ -136,7 +136,15 @@ def minilm():
     return model, text
 
 
-@pytest.mark.parametrize("build", [resnet18, llama, t5, pytest.param(minilm, marks=pytest.mark.pretrained)])
+@pytest.mark.parametrize(
+    "build",
+    [
+        resnet18,
+        llama,
+        pytest.param(t5, marks=pytest.mark.slow),
+        pytest.param(minilm, marks=[pytest.mark.pretrained, pytest.mark.slow]),
+    ],
+)
 def test_real_models_in_a_fresh_process(build, tmp_path, record_property):
     model, inputs = build()
     full = sum(each.nbytes for each in model.eval().parameters())

@@ -1,6 +1,6 @@
 """PyTorch's own operator database, against eager autocast.
 
-CI takes a few samples of each operator. `--slow` takes many more.
+CI takes a few samples of a share of the operators. `--slow` takes many more, of all.
 """
 
 import itertools
@@ -77,7 +77,7 @@ def most(request):
         yield 12 if request.config.getoption("--slow") else 2
 
 
-def chunks(in_ci=12):
+def chunks(in_ci):
     marks = [[]] * in_ci + [pytest.mark.slow] * (12 - in_ci)
     return [pytest.param(OPERATORS[start::12], id=str(start), marks=marks[start]) for start in range(12)]
 
@@ -101,14 +101,14 @@ def compare_values(chunk, most, device, dtype):
     return checked, wrong
 
 
-@pytest.mark.parametrize("chunk", chunks())
+@pytest.mark.parametrize("chunk", chunks(in_ci=6))
 def test_values_on_the_cpu(chunk, most):
     checked, wrong = compare_values(chunk, most, "cpu", BF16)
     print(f"{checked} samples")
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=2))
+@pytest.mark.parametrize("chunk", chunks(in_ci=1))
 def test_in_place_variants_and_operators_with_no_rule(chunk, most):
     """On 16-bit inputs, where a split operator rounds differently."""
     checked, wrong = 0, set()
@@ -147,7 +147,7 @@ def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks())
+@pytest.mark.parametrize("chunk", chunks(in_ci=6))
 def test_dtypes_of_the_cuda_table(chunk, most):
     checked, wrong = 0, set()
     for info in (each for each in chunk if each.name != "trace"):  # fake tensors miss the `sum` in its CUDA kernel

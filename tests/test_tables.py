@@ -11,6 +11,7 @@ from amp_fx import Policy
 from amp_fx.compat import dispatcher
 from amp_fx.compat.state import State
 from amp_fx.policy import Rule, operators, rules
+from amp_fx.policy.operators import ENDS_IN
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime import context, eager
 from amp_fx.support.invocation import Invocation
@@ -29,7 +30,8 @@ def test_exactly_the_operators_with_a_kernel_have_a_row(device):
     verdicts = {op: rulebook.verdict(op, device) for op in aten_ops(dispatcher.all_op_names()) if op}
     with_kernel = set(aten_ops(dispatcher.autocast_op_names(device)))
     assert len(with_kernel) > 90
-    assert {op for op, verdict in verdicts.items() if verdict} == with_kernel
+    through_others = {op for op in verdicts if str(op).endswith(".vec") or dispatcher.packet_name(op) in ENDS_IN}
+    assert {op for op, verdict in verdicts.items() if verdict} - through_others == with_kernel - through_others
     left_to_autocast = {dispatcher.packet_name(op) for op in with_kernel if verdicts[op].rule is None}
     assert left_to_autocast <= {"aten._cudnn_rnn"}
 

@@ -74,6 +74,7 @@ class Captured:
             constant_inputs=constant_inputs,
             rounded_inputs=rounded,
             recomputes=settings.recompute,
+            keeps_round_trips=settings.as_in_format_1,
         )
         self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
 

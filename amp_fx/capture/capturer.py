@@ -202,7 +202,7 @@ class Capturer:
                 tracing = mending.Tracing(
                     whole,
                     must_be_whole,
-                    self._fullgraph or _has_no_data(attempt.batch),
+                    self._fullgraph or self._settings.as_in_format_1 or _has_no_data(attempt.batch),
                     self._is_dynamic(attempt.batch),
                     owner,
                 )

@@ -1,5 +1,6 @@
 """`torch.export`: its tracer, and the programs that it makes."""
 
+import collections
 import contextlib
 import inspect
 import logging
@@ -267,6 +268,22 @@ def make_scriptable(node: fx.Node) -> None:
     else:
         graphs.retarget(node, op.overloadpacket)
     node.kwargs = {key: value for key, value in node.kwargs.items() if key not in ("layout", "pin_memory")}
+
+
+class _ContainerNames(collections.UserDict[str, type]):
+    def __init__(self, known: dict[str, type]) -> None:
+        self.data = known
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> type:
+        return dict
+
+
+def reading_any_container() -> contextlib.AbstractContextManager[None]:
+    """Let `torch.export.load` take a class that it does not know for a dictionary."""
+    return Patch.CONTAINER_NAMES.applied(_ContainerNames)
 
 
 @contextlib.contextmanager

@@ -46,6 +46,12 @@ class Patch(enum.Enum):
 
     IS_COMPILING = ("torch.compiler:_is_compiling_flag", "an exported graph is compared with the path that it took")
 
+    # While a .pt2 file is read
+    CONTAINER_NAMES = (
+        "torch.utils._pytree:SERIALIZED_TYPE_TO_PYTHON_TYPE",
+        "a file may name the output class of a library that is not loaded, and a dictionary has the same items",
+    )
+
     # While Dynamo traces
     CUSTOM_BACKWARD = (
         f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph",

@@ -69,7 +69,7 @@ def load_torchscript(trace: Trace, path: Path) -> Callable[..., object]:
 def read_pt2(path: Path) -> torch.export.ExportedProgram:
     """Load a program. This unpickles, so the file must come from a trusted source."""
     try:
-        with path.open("rb") as file, exports.quiet_logs():
+        with path.open("rb") as file, exports.quiet_logs(), exports.reading_any_container():
             if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
                 raise ArgumentError(f"{path} is truncated: its archive has no end. Copy or export it again.")
             file.seek(0)

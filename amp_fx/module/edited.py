@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from torch import nn
@@ -23,6 +23,7 @@ class Edited:
 
     def __init__(self, view: View, views: GraphViews) -> None:
         self.view, self._views = view, views
+        self._as_stored: Program | None = None
         # The guards have the last word, and they may find that the graph holds for other sizes too.
         self._forward = graphs.generate(checks.without_checks(view.graph))[1]
 
@@ -39,9 +40,7 @@ class Edited:
     def arguments(self, program: Program, batch: Batch) -> list[object]:
         """The inputs of the edited graph for this call."""
         if self.view.modes is None:
-            with tensors.no_modes():
-                found = program.whole_graph(batch)
-            holds = found is not None and self.view.can_run and self._views.of(found, program).code == self.view.code
+            holds = self.view.can_run and (self._holds(program, batch) or self._held_in_format_1(program, batch))
             passed = [*batch.args, *batch.kwargs.values()]
         else:  # a symbolic graph has no guards
             named = inspect.signature(program.forward).bind(*batch.args, **batch.kwargs).arguments
@@ -59,6 +58,17 @@ class Edited:
                 "Transform the model again with such inputs, and repeat the edit."
             )
         return passed
+
+    def _holds(self, program: Program, batch: Batch) -> bool:
+        with tensors.no_modes():
+            found = program.whole_graph(batch)
+        return found is not None and self.view.began_as(self._views.of(found, program))
+
+    def _held_in_format_1(self, program: Program, batch: Batch) -> bool:
+        """A pickled edit may be of a graph that took a library's tracing path, and kept its round trips."""
+        if self._as_stored is None:
+            self._as_stored = program.variant(settings=replace(program.settings, as_in_format_1=True))
+        return self._holds(self._as_stored, batch)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
     recipe = Recipe(
         places=tuple(weights),
         needs=tuple(map(narrow.read_dtype, casts.values())),
-        sources=tuple(tuple(map(order.index, sources[node])) for node in constants),
+        sources=tuple(tuple(sorted(map(order.index, sources[node]))) for node in constants),
         tracked=tuple(map(_must_require_grad, constants)),
         evaluate=graphs.generate(_prologue(graph, order, sources, constants))[1],
     )

@@ -101,6 +101,7 @@ def lower(
     constant_inputs: Collection[int] | None = None,
     rounded_inputs: Mapping[int, Weight] | None = None,
     recomputes: bool = False,
+    keeps_round_trips: bool = False,
     needs_one_dtype: bool = False,
 ) -> Lowered:
     """Make the casts of `rulebook` explicit in a traced graph.
@@ -113,6 +114,7 @@ def lower(
         constant_inputs: the places of the inputs that stay the same from call to call, for one that does.
         rounded_inputs: the weights among those that are stored compact.
         recomputes: whether cheap values are made again in backward, and not kept.
+        keeps_round_trips: whether casts to float32 and straight back stay.
         needs_one_dtype: whether each operator must get all its operands in one dtype, as ONNX asks.
     """
     graph, owner, stored = traced.graph, traced.owner, stored or {}
@@ -123,7 +125,7 @@ def lower(
     planner = plan_by_name if form is Form.SYMBOLIC else plan
     planned = planner.plan(own_nodes(), owner, traced.site, rulebook)
     rewrite.rewrite(planned, owner, rulebook, form)
-    if form not in (Form.SYMBOLIC, Form.EXPORTED):  # which do not yet know their values, or their outputs
+    if not keeps_round_trips and form not in (Form.SYMBOLIC, Form.EXPORTED):  # these lack values, or outputs
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
     for node, weight in stored.items():
         if not _widen_if_needed(node, weight, form):

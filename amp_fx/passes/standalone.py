@@ -1,5 +1,7 @@
 """Turns a Dynamo graph into the one that users see: it takes the model's arguments, and reads its weights."""
 
+import ast
+import functools
 import keyword
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +37,24 @@ class View:
         """Whether the user has edited the graph."""
         return self._current_code() != self.code
 
+    def began_as(self, other: "View") -> bool:
+        """Whether the two were one graph before any edit. The names of nodes follow those of the model's variables."""
+        return _without_names(self.code) == _without_names(other.code)
+
     def _current_code(self) -> str:
         return checks.without_checks(self.graph).python_code("self").src
+
+
+@functools.lru_cache(maxsize=64)
+def _without_names(code: str) -> str:
+    tree, numbers = ast.parse(code), dict[str, str]()
+    names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
+    for each in names:
+        if isinstance(each.ctx, ast.Store):
+            numbers.setdefault(each.id, str(len(numbers)))
+    for each in names:
+        each.id = numbers.get(each.id, each.id)
+    return ast.dump(tree)
 
 
 def build(

@@ -44,6 +44,7 @@ class Settings(Options):
 
     rulebook: Rulebook
     dtype: torch.dtype
+    as_in_format_1: bool = False  # capture the graphs that the edits in such pickles were made to
 
     @property
     def device(self) -> str:
