@@ -154,7 +154,9 @@ def conversions(call, shape=None):
 def kernel_calls(call):
     """The matrix and attention kernels, with their arguments. Equal calls carry equal bits over to a GPU."""
     innermost = [e for e in events(call) if e.name in KERNELS and all(c.name != e.name for c in e.cpu_children)]
-    return collections.Counter(repr((e.name, e.input_shapes, e.input_dtypes, e.concrete_inputs)) for e in innermost)
+    return collections.Counter(
+        repr((e.name, e.input_shapes, getattr(e, "input_dtypes", None), e.concrete_inputs)) for e in innermost
+    )
 
 
 def assert_same_kernels(actual, expected, args, kwargs=None):

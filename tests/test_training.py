@@ -133,6 +133,8 @@ def test_files_of_format_1_still_load():
 
 @pytest.mark.parametrize("kind", ["", "frozen", "edited", "edited frozen", "frozen before its first call"])
 def test_a_layer_pickled_in_format_1_gives_eagers_bits(kind):
+    if "edited" in kind and not torch.__version__.startswith("2.14"):
+        pytest.skip("an edit holds for the graph that it was made to, and other versions write attention otherwise")
     mixed, (x,) = stored_kinds()[kind or "plain"]
     reference = nn.TransformerEncoderLayer(8, 2, 16, activation=torch.tanh if "edited" in kind else "gelu")
     reference.self_attn.batch_first = True

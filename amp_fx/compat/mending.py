@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo import exc
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Frame
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 from torch._dynamo.variables.base import VariableTracker as Variable
@@ -225,7 +225,12 @@ class Tracing:
             if name == "reset" and values:
                 values.pop()
                 return ConstantVariable.create(None)
-        return call(variable, frame, name, args, kwargs)
+        try:
+            return call(variable, frame, name, args, kwargs)
+        except exc.Unsupported:  # some versions cannot read one
+            if not (isinstance(real, contextvars.ContextVar) and name == "get" and variable.source and not args):
+                raise
+        return Variable.build(frame, real.get(), CallFunctionNoArgsSource(AttrSource(variable.source, "get")))
 
     # Values
 
