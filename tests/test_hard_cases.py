@@ -17,7 +17,9 @@ def test_hard_case_trains_like_eager(case, examples):
 @pytest.mark.parametrize("build", MODELS, ids=lambda build: build.__name__)
 def test_architecture_trains_like_eager(build, dtype):
     if build.__name__ == "t5" and torch.__version__ < "2.12":
-        pytest.xfail("Dynamo breaks this graph, and then changes one gradient even with no backend; see docs/limits.md")
+        pytest.xfail(
+            "Dynamo breaks this graph, and then changes one gradient even with no backend; as it does under torch.compile"
+        )
     model, inputs = build()
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
     check(model, *args, kwargs=kwargs, dtype=dtype)

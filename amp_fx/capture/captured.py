@@ -86,7 +86,7 @@ class Captured:
         try:
             with without_casting:
                 if (folding := lowered.folding) is not None:
-                    inputs = [inputs[place] for place in folding.kept] + weights.constants(folding.recipe, inputs)
+                    inputs = [*map(inputs.__getitem__, folding.kept), *weights.constants(folding.recipe, inputs)]
                 outputs = (self._compiled or lowered.function)(*inputs)
         except BaseException as error:
             if torch.is_inference_mode_enabled() != inference:

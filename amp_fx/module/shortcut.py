@@ -28,6 +28,8 @@ class Shortcut:
         self._program, self._caller, self._epoch = program, caller, program.epoch
         self._frame, self._guarded = served.frame, served.keys
         self._device, self._dtype = program.settings.device, program.settings.dtype
+        # The casts of frozen weights outlast a call, and others must not.
+        self._call = None if program.weights.is_trainable else Call(program.settings.rulebook, program.weights.casts())
         self._sets_dtype = program.settings.enabled is not None
 
     def call(self, target: Callable[..., object] | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -36,7 +38,8 @@ class Shortcut:
         if keys.current() != self._caller or active.value is not None or program.epoch != self._epoch:
             return MISS
         outer, blocks = torch.get_autocast_dtype(self._device), program.blocks()
-        context.enter(blocks)
+        if blocks:
+            context.enter(blocks)
         try:
             if self._sets_dtype and outer != self._dtype:
                 torch.set_autocast_dtype(self._device, self._dtype)
@@ -45,7 +48,7 @@ class Shortcut:
                 holds = self._frame.holds({"target": target, "args": args, "kwargs": kwargs})
             if not holds:
                 return MISS
-            active.value = Call(program.settings.rulebook, program.weights.casts())
+            active.value = self._call or Call(program.settings.rulebook)
             return self._frame.function(target, args, kwargs)
         except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
             return MISS
@@ -53,4 +56,5 @@ class Shortcut:
             active.value = None
             if outer != self._dtype:
                 torch.set_autocast_dtype(self._device, outer)
-            context.leave(blocks)
+            if blocks:
+                context.leave(blocks)

@@ -240,10 +240,10 @@ class FrozenWeights(Weights, WeightCasts):
                 weight.require(dtype)
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
-        given = [inputs[place] for place in recipe.places]
+        given = [*map(inputs.__getitem__, recipe.places)]
         key = (recipe, *map(id, given))  # one graph can serve several layers of the same class
         found = self._constants.get(key)
-        if found is not None and tensors.versions(found.watched) == found.versions:
+        if found is not None and (not found.watched or tensors.versions(found.watched) == found.versions):
             return found.values[torch.is_inference_mode_enabled()]
         if switches.is_recording():
             raise AmpFxError("This frozen module has constants to compute. Call it once before the CUDA graph records.")
