@@ -139,6 +139,14 @@ def test_gradients_and_statistics_are_eagers(use):
     assert_same(*((torch.manual_seed(0), use(run, model), model.state_dict())[1:] for run, model in both(block())))
 
 
+def test_the_authors_own_casts_in_a_chain():
+    def body(m, x):
+        h = m.fc(x).float()
+        return m.fc((h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True))).to(BF16) * m.fc.bias)
+
+    assert any(row.recomputed for row in amp_fx.explain(check(Model(body, fc=nn.Linear(32, 32)), X, recompute=True)))
+
+
 def test_graph_breaks_and_a_weight_with_several_uses():
     def body(m, x):
         h = F.gelu(x @ m.w)

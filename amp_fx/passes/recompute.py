@@ -38,22 +38,27 @@ class _Way:
 
 def mark(graph: fx.Graph) -> None:
     """Mark the calls that are made again, and those that would have kept their results."""
-    found = memory.analyse(graph)
-    kept, made = {each for each in found.values if each.savers and not _can_remake(each)}, dict[Value, _Way]()
-    wanted = [each for each in found.values if each.savers and each not in kept]
-    small = min(_SMALL, max((each.size for each in wanted), default=0) // 8)
-    kept |= {each for each in wanted if each.size <= small}
-    for value in wanted:
-        if value not in kept:
-            way = _cheapest(value, kept, made, _LONGEST) or _Way(frozenset({value}))
-            kept |= way.keeps
-            made |= {each: made.get(each, way) for each in way.makes}
+    values = memory.analyse(graph).values
+    largest = max((each.size for each in _choose(values, 0)[1] if each.savers), default=0)
+    kept, made = _choose(values, min(_SMALL, largest // 8))
     for value in made:
         marks.set_in_backward(value.node, Backward.RECOMPUTED)
         for saver in value.savers:
             marks.set_in_backward(saver, Backward.SAVES_RECOMPUTED)
     for value in kept:
         marks.set_in_backward(value.node, Backward.KEPT)
+
+
+def _choose(values: list[Value], small: int) -> tuple[set[Value], dict[Value, _Way]]:
+    """What is kept, and how the rest is made."""
+    kept = {each for each in values if each.savers and (each.size <= small or not _can_remake(each))}
+    made: dict[Value, _Way] = {}
+    for value in values:
+        if value.savers and value not in kept:
+            way = _cheapest(value, kept, made, _LONGEST) or _Way(frozenset({value}))
+            kept |= way.keeps
+            made |= {each: made.get(each, way) for each in way.makes}
+    return kept, made
 
 
 def bytes_kept(graph: fx.Graph) -> dict[fx.Node, int]:
@@ -123,6 +128,7 @@ def run_on_tape(graph: fx.Graph) -> None:
                 (tape, *node.args),
                 node.kwargs,
             )
+        graphs.set_value(taped, graphs.value_of(node), like=node)
         node.replace_all_uses_with(taped)
         graph.erase_node(node)
 
