@@ -202,3 +202,9 @@ def test_frozen_weights_are_static_inputs():
 
     torch.compile(amp_fx.freeze(transform(mlp().eval(), x)), backend=aot_autograd(fw_compiler=compiler))(x)
     assert counts == [1]
+
+
+def test_a_device_with_no_autocast_can_be_called_again_and_again():
+    model, x = torch.nn.Linear(4, 4, device="meta"), torch.randn(2, 4, device="meta")
+    plain = amp_fx.transform(model, "meta", torch.bfloat16, enabled=False)
+    assert [plain(x).dtype for _ in range(4)] == [torch.float32] * 4

@@ -52,6 +52,8 @@ class Transformation:
             return self._finished(route.call(program, Batch(args, kwargs), part))
         capturer.served.value, caller = None, keys.current()
         result = self._finished(route.call(program, Batch(args, kwargs), part))
+        if program.settings.device not in dispatcher.autocast_devices():  # a shortcut reads the autocast dtype
+            return result
         if (served := capturer.served.value) is not None and served.path == path and program.needs_only_its_graph():
             self._shortcuts[path] = Shortcut(program, served, caller)
         return result
