@@ -30,9 +30,14 @@ _NAMED_DEVICES = ("cpu", "cuda", "xpu", "mps", "mtia", "maia", "xla", "ipu", "hp
 _AUTOCAST_KEY_NAMES = {device: f"Autocast{device.upper()}" for device in _NAMED_DEVICES} | {
     "privateuseone": "AutocastPrivateUse1"
 }
-_AUTOCAST_KEYS = functools.reduce(
-    Keys.__or__, (Keys(_C._dispatch_key_parse(name)) for name in _AUTOCAST_KEY_NAMES.values())
-)
+
+
+def key_set(keys: Iterable[object]) -> Keys:
+    """These dispatch keys, as one set."""
+    return functools.reduce(Keys.__or__, map(Keys, keys))  # type: ignore[arg-type]
+
+
+_AUTOCAST_KEYS = key_set(map(_C._dispatch_key_parse, _AUTOCAST_KEY_NAMES.values()))
 _is_included, _is_excluded = _C._dispatch_tls_is_dispatch_key_included, _C._dispatch_tls_is_dispatch_key_excluded
 _set_included = _C._dispatch_tls_set_dispatch_key_included
 _SPARE_KEYS = Keys(_SPARE_KEY)
@@ -41,11 +46,6 @@ CASTING_KEYS = _AUTOCAST_KEYS | _SPARE_KEYS
 _libraries: dict[str, torch.library.Library] = {}
 _intercepted: set[str] = set()
 _registering = threading.Lock()
-
-
-def key_set(keys: Iterable[object]) -> Keys:
-    """These dispatch keys, as one set."""
-    return functools.reduce(Keys.__or__, map(Keys, keys))  # type: ignore[arg-type]
 
 
 def custom_backend() -> str:

@@ -1,6 +1,6 @@
 """Checks, as nodes, that make a graph raise for inputs that it does not hold for.
 
-Each is a `torch._assert` on plain Python, so it needs only torch, and survives when the graph is traced again.
+Each is PyTorch's own assert on plain Python, so it needs only torch, and survives when the graph is traced again.
 """
 
 import math
