@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers as hf
 from oracle import BF16, FP16, FP32, Model, assert_same, eager, events, mlp, observed, run_python, transform, weight
 from torch import fx, nn
+from torch.nn.utils import parametrize
 
 import amp_fx
 
@@ -168,6 +169,16 @@ def test_it_trains_the_models_own_parameters(name, is_leaf):
     model, args = TRAINED[name](), (torch.randn(3, 5, 8, requires_grad=True),)
     reference = copy.deepcopy(model)
     assert_same(observed(model, fed(graph_of(model)), args), observed(reference, fed(eager(reference)), args))
+
+
+@pytest.mark.parametrize("tool", ["as it is", "torch.save"])
+def test_it_reads_its_weights_at_each_call_wherever_they_are_kept(tool):
+    model, x = pooled(), torch.randn(3, 5, 8)
+    graph = TOOLS[tool](graph_of(copy.deepcopy(model)), None)
+    for each in (model, graph):
+        each.up.weight = nn.Parameter(each.up.weight.detach() * 2)
+        parametrize.register_parametrization(each.down, "weight", nn.Tanh())
+    assert_same(graph(x), eager(model)(x))
 
 
 def test_a_function_trains_the_model_that_it_closes_over():

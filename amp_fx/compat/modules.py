@@ -14,6 +14,7 @@ from amp_fx.compat.patches import Patch
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = Patch.MODULE_CALL.target.rpartition(".")[2]  # `Module.__call__` defers to it where it is set
 REPLICATE = "_replicate_for_data_parallel"
+SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # as it is by a symbolic tracer
 
 
 @functools.partial(dispatcher.untraced, callees=False)
@@ -32,6 +33,11 @@ def has_hooks(module: nn.Module) -> bool:
 def source_of_submodule(names: list[str]) -> str:
     """Code that reaches a submodule of `self` without `__getattr__`."""
     return "self" + "".join(f"._modules[{name!r}]" for name in names)
+
+
+def source_of_parameters(module: str) -> str:
+    """Code for the dictionary that holds the parameters of the module in this variable."""
+    return f"{module}._parameters"
 
 
 def children_of(module: nn.Module) -> Iterable[nn.Module | None]:

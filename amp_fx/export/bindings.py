@@ -13,7 +13,7 @@ from amp_fx.passes import marks
 
 # Bindings that take the arguments of these overloads, in the same order and under the same names.
 _FUNCTIONAL = "gelu|linear|scaled_dot_product_attention"
-_FUNCTIONS = "batch_norm|bmm|cat|conv1d|conv2d|dropout|embedding|layer_norm|matmul|mm|stack"
+_FUNCTIONS = "arange|batch_norm|bmm|cat|conv1d|conv2d|dropout|embedding|layer_norm|matmul|mm|stack"
 _METHODS = {
     "default": "contiguous|cos|expand|gather|neg|permute|relu|reshape|rsqrt|sigmoid|sin|tanh|unsqueeze|view",
     "Tensor": "add|div|mul|sub",
@@ -43,6 +43,8 @@ _CASTS = [
     for dtype, method in (("float16", "half"), ("bfloat16", "bfloat16"), ("float32", "float"))
 ]
 _ATTRIBUTE = re.compile(r'(?:getattr\()*self(?:\.\w+|, "\w+"\))+(?=;|$)')
+# A check asks for the history of an alias, and one of a tensor that needs no gradient has none.
+_CHECKED_ALIAS = re.compile(rf"(amp_check\w*) = {_NODE}\[\.\.\.\]")
 
 
 def use_in(module: fx.GraphModule) -> None:
@@ -51,19 +53,36 @@ def use_in(module: fx.GraphModule) -> None:
     # A copy in the same dtype is no conversion, and must stay a copy.
     copies = module.graph.find_nodes(op="call_function", target=graphs.TO_COPY)
     casts = {node.name for node in copies if marks.conversion_of(node)}
-    module.graph.on_generate_code(lambda _: lambda body: [_faster(line, paths, casts) for line in body])
+    module.graph.on_generate_code(
+        lambda _: lambda body: _with_direct_reads([_faster(line, casts) for line in body], paths)
+    )
     module.recompile()
 
 
-def _faster(line: str, module_paths: set[str], casts: set[str]) -> str:
+def _faster(line: str, casts: set[str]) -> str:
     name, equals, value = line.partition(" = ")
-    if not name.isidentifier():
-        return line
-    if found := _ATTRIBUTE.match(value):
-        *parents, leaf = re.findall(r"\w+", found[0].partition("self")[2])
-        if ".".join(parents) in module_paths and leaf.isidentifier():
-            return f"{name} = {modules.source_of_submodule(parents)}.{leaf}{value[found.end() :]}"
-    for pattern, spelling in (*_SPELLINGS, *(_CASTS if name in casts else ())):
+    for pattern, spelling in (*_SPELLINGS, *(_CASTS if name in casts else ())) if name.isidentifier() else ():
         if found := pattern.match(value):
-            return name + equals + found.expand(spelling) + value[found.end() :]
+            line = name + equals + found.expand(spelling) + value[found.end() :]
+            return _CHECKED_ALIAS.sub(r"\1 = \2 if \2.requires_grad is False else \2[...]", line)
     return line
+
+
+def _with_direct_reads(body: list[str], module_paths: set[str]) -> list[str]:
+    """Parameters come from their module's dictionary, unless they have left it, or a tracer must see them read."""
+    lines, owner = [], None
+    for line in body:
+        name, _, value = line.partition(" = ")
+        found = _ATTRIBUTE.match(value) if name.isidentifier() else None
+        *parents, leaf = re.findall(r"\w+", found[0].partition("self")[2]) if found else [""]
+        if found and leaf.isidentifier() and ".".join(parents) in module_paths:
+            if owner is None:
+                lines.append(f"amp_is_traced = {modules.SOURCE_OF_IS_TRACED}\n")
+            if parents != owner:
+                owner, held = parents, modules.source_of_parameters("amp_owner")
+                lines.append(
+                    f"amp_owner = {modules.source_of_submodule(parents)};  amp_held = () if amp_is_traced else {held}\n"
+                )
+            line = f"{name} = amp_held[{leaf!r}] if {leaf!r} in amp_held else amp_owner.{leaf}{value[found.end() :]}"
+        lines.append(line)
+    return lines

@@ -6,7 +6,7 @@ import operator
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs
+from amp_fx.compat import dispatcher, exports, graphs
 from amp_fx.passes import checks, marks
 from amp_fx.policy.settings import Settings
 
@@ -50,6 +50,14 @@ def anchor_to_inputs(module: fx.GraphModule) -> None:
 
 def _is_parameter(node: fx.Node, module: nn.Module) -> bool:
     return node.op == "get_attr" and isinstance(graphs.attribute(module, node.target), nn.Parameter)
+
+
+def drop_unused_views(graph: fx.Graph) -> None:
+    """Export keeps them, and libraries make many, to build a mask from some."""
+    for node in reversed(graph.nodes):
+        is_view = isinstance(node.target, dispatcher.Op) and node.target.is_view
+        if (is_view or getattr(node.target, "overloadpacket", None) is aten.arange) and not node.users:
+            graph.erase_node(node)
 
 
 def round_with_torch(graph: fx.Graph) -> None:
