@@ -25,7 +25,7 @@ from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from amp_fx.compat import branches, graphs, guards, handlers, keys, libraries, modules, sizes, switches
+from amp_fx.compat import branches, graphs, guards, handlers, keys, libraries, modules, registries, sizes, switches
 from amp_fx.compat.handlers import Handler
 from amp_fx.compat.patches import Patch
 from amp_fx.compat.state import State
@@ -123,6 +123,8 @@ class Tracing:
         if frame.instruction_pointer == 0:
             self._start(frame)
         opname, last = frame.instructions[frame.instruction_pointer].opname, _last_node(frame)
+        if opname == "CONTAINS_OP":
+            registries.narrow_lookup(frame)
         is_test = opname.endswith(_TRUTH_TESTS)
         goes_on = self._test(step, frame) if is_test and not self.serves_all_data else step(frame)
         if not frame.output.should_exit and (node := _last_node(frame)) is not last:

@@ -60,7 +60,8 @@ class Patch(enum.Enum):
     ENTER_AUTOCAST = (f"{_VARIABLES}.ctx_manager:AutocastModeVariable.enter", "`with ... as region` would give None")
     STEP = (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.step",
-        "a branch on a mask can be a guard; a graph has no `except`; a coroutine would be run to its end",
+        "a branch on a mask can be a guard; a graph has no `except`; a coroutine would be run to its end; "
+        "one lookup in a set would guard all its members",
     )
     CALL = (
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
