@@ -1,5 +1,7 @@
 """How often a module stalls to capture, and the ways not to."""
 
+import concurrent.futures
+import contextlib
 import copy
 import logging
 import sys
@@ -13,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from toy_models import SMALL
 
 import amp_fx
+from amp_fx.compat.state import State, nesting
 
 CPU = amp_fx.Policy.load("cpu")
 
@@ -208,3 +211,57 @@ def test_a_device_with_no_autocast_can_be_called_again_and_again():
     model, x = torch.nn.Linear(4, 4, device="meta"), torch.randn(2, 4, device="meta")
     plain = amp_fx.transform(model, "meta", torch.bfloat16, enabled=False)
     assert [plain(x).dtype for _ in range(4)] == [torch.float32] * 4
+
+
+def test_a_registry_of_classes_is_guarded_by_the_answer_alone(captures):
+    registry, x = {nn.Linear}, torch.randn(2, 8)
+    model = Model(lambda m, x: m.fc(x) * (2 if type(m.fc) in registry else 3), fc=nn.Linear(8, 8))
+    mixed = amp_fx.transform(model, "cpu", fullgraph=True)
+    for change, count in [(lambda: None, 1), (lambda: registry.add(nn.ReLU), 0), (registry.clear, 1)]:
+        change()
+        assert_same([mixed(x), mixed(x)], [eager(model)(x)] * 2)
+        assert len(captures()) == count
+
+
+def test_a_registry_that_the_call_adds_to():
+    def forward(m, x):
+        known = type(m.fc) in registry
+        registry.add(type(m.fc))
+        return m.fc(x) * (1 + known + 2 * (type(m.fc) in registry))
+
+    registry, x, model = set(), torch.randn(2, 8), Model(forward, fc=nn.Linear(8, 8))
+    expected = [eager(model)(x) for _ in range(3)]
+    registry.clear()
+    mixed = amp_fx.transform(model, "cpu")
+    assert_same([mixed(x) for _ in range(3)], expected)
+
+
+@pytest.mark.parametrize("start", [amp_fx.transform, amp_fx.apply])
+@pytest.mark.parametrize("policy", [CPU, CPU.override("fp32", modules="2")])
+@torch.no_grad()
+def test_without_capture_later_calls_follow_writes_and_leave_the_thread_as_it_was(start, policy):
+    model, x = mlp(), torch.randn(2, 8)
+    twin = copy.deepcopy(model)
+    live, before = start(model, "cpu", FP16, policy=policy, capture=False), State.current()
+    graphed = amp_fx.transform(twin, "cpu", FP16, policy=policy)
+    for around in (contextlib.nullcontext(),) * 3 + (autocast(BF16), torch.inference_mode(), contextlib.nullcontext()):
+        for each in (model, twin):
+            each[0].weight.mul_(1.5)
+        with around:
+            assert_same(live(x), graphed(x))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        live(torch.randn(2, 7))
+    assert (State.current(), nesting()) == (before, 0)
+
+
+def test_without_capture_each_call_of_a_generator_runs_under_the_policy():
+    model, x = Model(lambda m, x: (m.fc(x) for _ in range(2)), fc=nn.Linear(8, 8)), torch.randn(2, 8)
+    live = amp_fx.transform(model, "cpu", capture=False)
+    assert {each.dtype for _ in range(3) for each in live(x)} == {BF16}
+
+
+def test_threads_share_a_compact_module_that_has_no_graph():
+    model = Model(lambda m, x: m.fc(x) + m.table.weight.sum(), fc=nn.Linear(8, 8), table=nn.Embedding(9, 8)).eval()
+    frozen = amp_fx.freeze(transform(model, x := torch.randn(2, 8), capture=False), compact=True)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(torch.no_grad()(frozen), [x] * 400)), [frozen(x)] * 400)

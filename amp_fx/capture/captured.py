@@ -1,5 +1,6 @@
 """One graph from Dynamo: how it is lowered, and how it runs."""
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +21,8 @@ from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies, results
 from amp_fx.support.batches import Batch
+
+Block = Callable[[], AbstractContextManager[object]]
 
 _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -49,7 +52,6 @@ class Captured:
         self.root, self.is_whole = frame.root, frame.batch is not None
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
         self.changed_objects = dynamo.objects_with_side_effects()
-        self._module = module
         self.frame: CompiledFrame | None = None  # if a call can go straight to it
         self._switches = switches.current()
         self.needs_grad = weights.needs_grad(examples)
@@ -76,17 +78,16 @@ class Captured:
             recomputes=settings.recompute,
             keeps_round_trips=settings.as_in_format_1,
         )
-        self._compiled = None if backend is None else self._handed_to(backend, examples, weights)
+        self._compiled = None if backend is None else self._handed_to(backend, module, examples, weights)
 
-    def run(
-        self, inputs: Sequence[object], weights: Weights, without_casting: AbstractContextManager[object]
-    ) -> Sequence[object]:
+    def run(self, weights: Weights, without_casting: Block, *given: object) -> Sequence[object]:
         """The outputs, computed with autocast off."""
         lowered, inference = self.lowered, torch.is_inference_mode_enabled()
         try:
-            with without_casting:
+            with without_casting():
+                inputs: Sequence[object] = given
                 if (folding := lowered.folding) is not None:
-                    inputs = [*map(inputs.__getitem__, folding.kept), *weights.constants(folding.recipe, inputs)]
+                    inputs = [*map(given.__getitem__, folding.kept), *weights.constants(folding.recipe, given)]
                 outputs = (self._compiled or lowered.function)(*inputs)
         except BaseException as error:
             if torch.is_inference_mode_enabled() != inference:
@@ -103,9 +104,7 @@ class Captured:
         lowered = self.lowered
         is_plain = self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
         if is_plain and not lowered.writes_to_inputs:
-            self.frame = CompiledFrame(
-                outcome, scope, lambda *inputs: self.run(inputs, weights, dispatcher.without_casting())
-            )
+            self.frame = CompiledFrame(outcome, scope, functools.partial(self.run, weights, dispatcher.without_casting))
 
     def learn_result(self, outputs: Sequence[object], batch: Batch, result: object, *, left_traces: bool) -> None:
         """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""
@@ -124,7 +123,9 @@ class Captured:
         described = Result(found if stands_alone else None, tree, results.dtypes(result))
         self.lowered = replace(self.lowered, signature=replace(signature, result=described))
 
-    def _handed_to(self, backend: dynamo.Backend, examples: list[object], weights: Weights) -> Callable[..., object]:
+    def _handed_to(
+        self, backend: dynamo.Backend, traced: fx.GraphModule, examples: list[object], weights: Weights
+    ) -> Callable[..., object]:
         """Let the user's `torch.compile` backend compile the rewritten graph."""
         with dispatcher.without_casting():
             peephole.drop_decided(self.lowered.body)
@@ -132,7 +133,7 @@ class Captured:
             if (folding := self.lowered.folding) is not None:
                 constants = list(map(dynamo.as_static_input, weights.constants(folding.recipe, examples)))
                 examples = [*(examples[place] for place in folding.kept), *constants]
-                module = dynamo.with_static_inputs(module, self._module, len(constants))
+                module = dynamo.with_static_inputs(module, traced, len(constants))
             return backend(module, examples)
 
 

@@ -51,6 +51,10 @@ class _Attempt:
     undo: Sequence[tuple[object, dict[str, object]]] = ()
     disguise: keys.WithoutAutograd | None = None
 
+    def without_casting(self) -> contextlib.AbstractContextManager[object]:
+        """The block in which a graph really runs."""
+        return self.disguise.lifted(casting=False) if self.disguise else dispatcher.without_casting()
+
 
 class Served(NamedTuple):
     """A whole graph that has served a call, and the dispatch keys under which its guards held."""
@@ -93,12 +97,11 @@ class Capturer:
     def __init__(
         self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool, family: int
     ) -> None:
-        self._weights, self._rulebook, self._in_method = weights, settings.rulebook, in_method
+        self._weights, self._settings, self._in_method, self._family = weights, settings, in_method, family
         self._next_backend: dynamo.Backend | None
         self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
         self.served: PerThread[Served] = PerThread()  # by the last call
-        self._settings, self._dynamic, self._family = settings, settings.dynamic, family
         self.graphs: list[Captured] = []
         self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
@@ -189,8 +192,8 @@ class Capturer:
     def _trace(self, frame: dynamo.Frame, attempt: _Attempt) -> dynamo.Outcome:
         is_entry, must_be_whole = frame.code in self._entry_codes, self._entry_codes.get(frame.code, False)
         if is_entry:
-            eager.watch(self._rulebook)
-            dispatcher.allow_autocast(self._rulebook.device)
+            eager.watch(self._settings.rulebook)
+            dispatcher.allow_autocast(self._settings.device)
         target = frame.locals.get("target") if is_entry else None
         owner = next(iter(target.args), None) if isinstance(target, functools.partial) else frame.locals.get("self")
         paths = (path for path, module in self._weights.model.named_modules() if module is owner)
@@ -236,7 +239,8 @@ class Capturer:
         is_decoding = self._in_method and any(
             hasattr(each, "__dict__") and not callable(each) and not isinstance(each, torch.Tensor) for each in leaves
         )
-        return True if self._dynamic is None and is_decoding and not self._next_backend else self._dynamic
+        asked = self._settings.dynamic
+        return True if asked is None and is_decoding and not self._next_backend else asked
 
     def _check_limit(self, code: CodeType, path: str) -> None:
         if self._traces[code] >= (limit := dynamo.recompile_limit(_RECOMPILE_LIMIT)):
@@ -265,14 +269,11 @@ class Capturer:
         )
         idle_overrides.warn_of_modules(captured.lowered.graph, examples, self._weights.model)
         if is_first_whole and captured.lowered.site.state.enabled:
-            idle_overrides.warn_of_operators(self._rulebook)
-        if (
-            captured.lowered.needs_grad and not captured.lowered.site.grad
-        ):  # it turns grad on, which records only outside
-            guards.require_same(_in_inference_mode, "inference mode")
-        if (
-            not frame.tracing.is_call
-        ):  # where no new graph may be made, some versions of Dynamo try those of any backend
+            idle_overrides.warn_of_operators(self._settings.rulebook)
+        if captured.lowered.needs_grad and not captured.lowered.site.grad:
+            guards.require_same(_in_inference_mode, "inference mode")  # in which turning grad on records nothing
+        if not frame.tracing.is_call:
+            # Where no new graph may be made, some versions of Dynamo try those of any backend.
             guards.require_same(_running_capturer, "the transformed module")
         guards.drop_idle_hook_guards(captured.lowered.needs_grad, is_compiled=self._next_backend is not None)
         self.graphs.append(captured)
@@ -323,11 +324,7 @@ def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[
         raise _Stop
     if not attempt.previewing:
         try:
-            outputs = captured.run(
-                inputs,
-                weights,
-                attempt.disguise.lifted(casting=False) if attempt.disguise else dispatcher.without_casting(),
-            )
+            outputs = captured.run(weights, attempt.without_casting, *inputs)
         except KERNEL_ERRORS as error:
             if attempt.is_whole and not isinstance(error, AmpFxError) and not lowered.writes_to_inputs:
                 raise _Failed from None
@@ -341,7 +338,7 @@ def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[
         return outputs
     attempt.ran = captured
     if lowered.folding is not None:
-        with attempt.disguise.lifted(casting=False) if attempt.disguise else contextlib.nullcontext():
+        with attempt.without_casting():
             weights.prepare(lowered.folding.recipe, inputs)
     if lowered.signature.result is not None or captured.changed_objects is None:
         raise _Stop

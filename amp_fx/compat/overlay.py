@@ -14,27 +14,20 @@ _users: dict[tuple[int, str], list[tuple[object, object]]] = {}  # for each user
 
 
 class Overlay:
-    """Substitutes dictionary entries from the first `with` to the end of the last. Others' writes stay."""
+    """Substitutes dictionary entries for one block at a time. Others' writes stay."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = list(entries)
-        self._users = 0
 
     def __enter__(self) -> None:
-        with _lock:
-            self._users += 1
-            if self._users == 1:
-                for holder, key, found, substitute in self._entries:
-                    if holder.get(key) is found:
-                        holder[key] = substitute
+        for holder, key, found, substitute in self._entries:
+            if holder.get(key) is found:
+                holder[key] = substitute
 
     def __exit__(self, *exception: object) -> None:
-        with _lock:
-            self._users -= 1
-            if self._users == 0:
-                for holder, key, found, substitute in self._entries:
-                    if holder.get(key) is substitute:
-                        holder[key] = found
+        for holder, key, found, substitute in self._entries:
+            if holder.get(key) is substitute:
+                holder[key] = found
 
 
 @contextlib.contextmanager

@@ -85,10 +85,8 @@ class Program:
 
     def follow_modules(self) -> None:
         """After modules were added or swapped. Guards see that, but not which overrides now select them."""
-        if (
-            self._of_real_modules(module_regions.select(self.settings.rulebook.policy, self.model))
-            != self._module_rules
-        ):
+        rules = module_regions.select(self.settings.rulebook.policy, self.model)
+        if self._of_real_modules(rules) != self._module_rules:
             self.refresh()
         self._avoids_fast_path |= any(isinstance(each, nn.MultiheadAttention) for each in self.model.modules())
 
@@ -101,8 +99,13 @@ class Program:
         """`method` of `module`, under any override that selects it."""
         return module_regions.overridden(module, name, method) if self._module_rules else method
 
+    @property
+    def can_be_edited(self) -> bool:
+        """Whether the model is a GraphModule, which a pass may change at any time."""
+        return self._code is not None
+
     def follow_edits(self) -> None:
-        """For a model that is a GraphModule, which a pass may change at any time."""
+        """Start again if the model's graph has changed."""
         if self._code is not None and self.model.code is not self._code:
             self.refresh()
 
@@ -145,14 +148,24 @@ class Program:
         found = (each for capturer in list(self._capturers.values()) for each in capturer.breaks.found)
         return [*self._unsupported, *dict.fromkeys(found)]
 
-    def blocks(self, showing: Showing = Showing.ORIGINAL) -> list[AbstractContextManager[object]]:
+    def in_place(self, showing: Showing = Showing.ORIGINAL) -> AbstractContextManager[object]:
         """What a call puts in place on the model and in torch, and guards therefore expect."""
-        blocks = [] if self.weights.is_trainable else [self.weights.showing(showing)]
+        blocks = [self.weights.showing(showing)]
         if self._avoids_fast_path:
             blocks.append(Patch.FAST_PATH.applied(lambda _: False))
         if self._module_rules or module_regions.in_force.value:
             blocks.append(module_regions.applied(self.overridden()))
-        return blocks
+        return blocks[0] if len(blocks) == 1 else context.Together(blocks)
+
+    def new_call(self, handler: Handler | None = None) -> Call:
+        """What the dispatcher's kernel is to know of a call."""
+        link = vars(self.model).get(LINK)
+        return Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
+
+    @property
+    def must_follow_checkpoints(self) -> bool:
+        """Whether a recomputation needs more than the autocast state, which PyTorch restores by itself."""
+        return LINK in vars(self.model) or not self._is_native
 
     def running(
         self,
@@ -163,13 +176,12 @@ class Program:
         has_graphs: bool = True,
     ) -> context.Running:
         """The weights, the autocast state, the policy and the overrides of one call."""
-        link, grad, blocks = vars(self.model).get(LINK), torch.is_grad_enabled(), self.blocks(showing)
-        if grad and (link or not self._is_native):
+        call, grad, blocks = self.new_call(handler), torch.is_grad_enabled(), [self.in_place(showing)]
+        if grad and self.must_follow_checkpoints:
             blocks.append(recomputation.under_same_policy())
         if grad and not self._is_native:  # or `autograd.grad` inside forward would run on a device's thread
             blocks.append(torch.autograd.set_multithreading_enabled(False))
         blocks.append(self.settings.block(previewing=previewing))
-        call = Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
         # A weight that graphs and Python both use must have one cast, for its gradients to add up as in eager.
         return context.Running(call, blocks, self.intercepts_always or handler is not None or (has_graphs and grad))
 

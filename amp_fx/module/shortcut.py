@@ -1,15 +1,15 @@
-"""The way to the graph that served the last call, for a caller whose thread is in the same state as then.
+"""The way that the last call took, for a caller whose thread is in the same state as then.
 
 Choosing a route, entering the policy and entering Dynamo take longer than a small model does. Here all that is one
-comparison of dispatch keys, and every guard is still checked.
+comparison of dispatch keys, which tell of any tracer, transform or autocast around the call.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from amp_fx.compat import keys
+from amp_fx.compat import keys, state
 from amp_fx.module.program import Program
 from amp_fx.runtime import context
 from amp_fx.runtime.context import Call
@@ -18,11 +18,20 @@ from amp_fx.support.errors import KERNEL_ERRORS
 if TYPE_CHECKING:
     from amp_fx.capture.capturer import Served
 
+Target = Callable[..., object]
+
 MISS = object()
 
 
-class Shortcut:
-    """`caller` has the keys with which the call began, which tell of any tracer, transform or autocast around it."""
+class Shortcut(Protocol):
+    """Holds for as long as the program has forgotten nothing, and the caller has the same keys."""
+
+    def call(self, target: Target | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """The result of `target`, or else of the program's own. `MISS` if nothing has been done."""
+
+
+class ToGraph:
+    """Straight to the graph that served a call which began with the keys `caller`. Every guard is still checked."""
 
     def __init__(self, program: Program, served: "Served", caller: keys.Keys) -> None:
         self._program, self._caller, self._epoch = program, caller, program.epoch
@@ -32,29 +41,65 @@ class Shortcut:
         self._call = None if program.weights.is_trainable else Call(program.settings.rulebook, program.weights.casts())
         self._sets_dtype = program.settings.enabled is not None
 
-    def call(self, target: Callable[..., object] | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        """The result, or `MISS` if nothing has been done."""
+    def call(self, target: Target | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         program, active = self._program, context.active
         if keys.current() != self._caller or active.value is not None or program.epoch != self._epoch:
             return MISS
-        outer, blocks = torch.get_autocast_dtype(self._device), program.blocks()
-        if blocks:
-            context.enter(blocks)
-        try:
-            if self._sets_dtype and outer != self._dtype:
-                torch.set_autocast_dtype(self._device, self._dtype)
-            target = target or program.target
-            with keys.forced(*self._guarded):
-                holds = self._frame.holds({"target": target, "args": args, "kwargs": kwargs})
-            if not holds:
+        outer = torch.get_autocast_dtype(self._device)
+        with program.in_place():
+            try:
+                if self._sets_dtype and outer != self._dtype:
+                    torch.set_autocast_dtype(self._device, self._dtype)
+                target = target or program.target
+                with keys.forced(*self._guarded):
+                    if not self._frame.holds({"target": target, "args": args, "kwargs": kwargs}):
+                        return MISS
+                active.value = self._call or Call(program.settings.rulebook)
+                return self._frame.function(target, args, kwargs)
+            except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
                 return MISS
-            active.value = self._call or Call(program.settings.rulebook)
-            return self._frame.function(target, args, kwargs)
-        except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
+            finally:
+                active.value = None
+                if outer != self._dtype:
+                    torch.set_autocast_dtype(self._device, outer)
+
+
+class ToAutocast:
+    """Straight into an autocast block, for a program that has no graph and needs nothing more. See `is_possible`."""
+
+    def __init__(self, program: Program, finish: Callable[[object], object]) -> None:
+        self._program, self._caller, self._epoch, self._finish = program, keys.current(), program.epoch, finish
+        self._device, self._dtype = program.settings.device, program.settings.dtype
+        with program.running(has_graphs=False):
+            self._inside = keys.current()
+
+    @staticmethod
+    def is_possible(program: Program) -> bool:
+        """Whether autocast alone follows the policy, and a call has nothing to do before or after the model's."""
+        settings = program.settings
+        is_settled = program.example is not None and not settings.keep_io_types and not program.can_be_edited
+        return is_settled and not program.intercepts_always and settings.enabled is not None and _is_outermost(program)
+
+    def call(self, target: Target | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        program, active = self._program, context.active
+        if keys.current() != self._caller or program.epoch != self._epoch or not _is_outermost(program):
             return MISS
+        outer = torch.get_autocast_dtype(self._device)
+        torch.autocast_increment_nesting()
+        try:
+            torch.set_autocast_dtype(self._device, self._dtype)
+            active.value = program.new_call()
+            with program.in_place(), keys.forced(*self._inside):
+                return self._finish((target or program.target)(*args, **kwargs))
         finally:
             active.value = None
-            if outer != self._dtype:
-                torch.set_autocast_dtype(self._device, outer)
-            if blocks:
-                context.leave(blocks)
+            torch.set_autocast_dtype(self._device, outer)
+            torch.set_autocast_cache_enabled(True)
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
+
+
+def _is_outermost(program: Program) -> bool:
+    """Whether no call or autocast block is open around this one, and no checkpoint could resume it."""
+    is_alone = context.active.value is None and not state.nesting() and torch.is_autocast_cache_enabled()
+    return is_alone and not (torch.is_grad_enabled() and program.must_follow_checkpoints)

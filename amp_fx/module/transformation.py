@@ -7,7 +7,7 @@ from amp_fx.compat import dispatcher, exports, graphs, keys, tensors
 from amp_fx.module.edited import Edited
 from amp_fx.module.program import Part, Program, refuse_proxies
 from amp_fx.module.routes import Eager, Exported, Guarded, Route
-from amp_fx.module.shortcut import MISS, Shortcut
+from amp_fx.module.shortcut import MISS, Shortcut, ToAutocast, ToGraph
 from amp_fx.module.views import GraphViews
 from amp_fx.passes.standalone import View
 from amp_fx.runtime import suspension
@@ -15,13 +15,15 @@ from amp_fx.runtime.weights import Showing
 from amp_fx.support import results
 from amp_fx.support.batches import Batch
 
+_EAGER = Eager()
+
 
 class Transformation:
     """Calls take `route`, unless the graph is edited or somebody is tracing them."""
 
     def __init__(self, program: Program, route: Route | None = None, edit: View | None = None) -> None:
         self.program, self.views = program, GraphViews(program)
-        self._route = route or (Guarded() if program.settings.capture else Eager())
+        self._route = route or (Guarded() if program.settings.capture else _EAGER)
         self._shortcuts: dict[str, Shortcut] = {}  # by the path of the module
         self.edited = Edited(replace(edit, graph=graphs.copy_of(edit.graph)), self.views) if edit else None
 
@@ -47,15 +49,18 @@ class Transformation:
         if shortcut and (result := shortcut.call(part and part.function, args, kwargs)) is not MISS:
             return result
         refuse_proxies(args)
-        route, program = self.route(compiler), self.program
-        if not isinstance(route, Guarded) or (capturer := program.capturer(route.compiler)) is None:
-            return self._finished(route.call(program, Batch(args, kwargs), part))
-        capturer.served.value, caller = None, keys.current()
+        route, program, caller = self.route(compiler), self.program, keys.current()
+        capturer = program.capturer(route.compiler) if isinstance(route, Guarded) else None
+        if capturer is not None:
+            capturer.served.value = None
         result = self._finished(route.call(program, Batch(args, kwargs), part))
         if program.settings.device not in dispatcher.autocast_devices():  # a shortcut reads the autocast dtype
             return result
-        if (served := capturer.served.value) is not None and served.path == path and program.needs_only_its_graph():
-            self._shortcuts[path] = Shortcut(program, served, caller)
+        if capturer is None:
+            if route is _EAGER and ToAutocast.is_possible(program):
+                self._shortcuts[path] = ToAutocast(program, self._finished)
+        elif (served := capturer.served.value) is not None and served.path == path and program.needs_only_its_graph():
+            self._shortcuts[path] = ToGraph(program, served, caller)
         return result
 
     @dispatcher.untraced

@@ -77,16 +77,37 @@ def current() -> Call:
     return active.value
 
 
+class Together:
+    """Several blocks as one, of which all or none are entered. An `ExitStack` takes as long as a small model."""
+
+    __slots__ = ("_blocks",)
+
+    def __init__(self, blocks: Sequence[AbstractContextManager[object]]) -> None:
+        self._blocks = blocks
+
+    def __enter__(self) -> None:
+        for count, block in enumerate(self._blocks):
+            try:
+                block.__enter__()
+            except BaseException:
+                Together(self._blocks[:count]).__exit__()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        for block in reversed(self._blocks):
+            block.__exit__(None, None, None)
+
+
 class Running:
     """Runs Python in `blocks`, which set autocast, and under the policy of `call`."""
 
     __slots__ = ("_blocks", "_call", "_intercepts", "_outer")
 
     def __init__(self, call: Call, blocks: Sequence[AbstractContextManager[object]], intercepts: bool = True) -> None:
-        self._call, self._blocks, self._intercepts = call, blocks, intercepts
+        self._call, self._blocks, self._intercepts = call, Together(blocks), intercepts
 
     def __enter__(self) -> None:
-        enter(self._blocks)
+        self._blocks.__enter__()
         intercepted, bypassed = dispatcher.set_intercepting(self._intercepts), dispatcher.set_bypassing(False)
         self._outer = active.value, torch.is_grad_enabled(), intercepted, bypassed
         active.value = self._call
@@ -97,23 +118,7 @@ class Running:
         dispatcher.set_bypassing(bypassed)
         if error is not None:
             torch.set_grad_enabled(grad)  # a graph has no `finally` around its no_grad blocks
-        leave(self._blocks)
-
-
-def enter(blocks: Sequence[AbstractContextManager[object]]) -> None:
-    """Enter all or none. An `ExitStack` takes as long as a small model."""
-    for count, block in enumerate(blocks):
-        try:
-            block.__enter__()
-        except BaseException:
-            leave(blocks[:count])
-            raise
-
-
-def leave(blocks: Sequence[AbstractContextManager[object]]) -> None:
-    """The opposite of `enter`."""
-    for block in reversed(blocks):
-        block.__exit__(None, None, None)
+        self._blocks.__exit__()
 
 
 def running(call: Call, state: State) -> Running:

@@ -7,9 +7,10 @@ a tensor with the old metadata and no memory.
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -23,34 +24,13 @@ from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Constants:
     inputs: list[object]  # held, so that their ids are not reused
     watched: list[Tensor]  # the weights after a write to which `values` are stale
     versions: list[int]
     values: tuple[list[object], list[object]]  # outside inference mode, and in it, where no cast requires grad
     evaluate: Callable[[], list[object]]
-
-
-@dataclass(slots=True)
-class _Shown:
-    turns: Turns[Showing]
-    showing: Showing
-    overlay_for: Callable[[Showing], Overlay]
-    overlay: Overlay = field(init=False)
-
-    def __enter__(self) -> None:
-        turn = self.turns.enter(self.showing)
-        try:
-            self.overlay = self.overlay_for(turn)
-        except BaseException:
-            self.turns.leave()
-            raise
-        self.overlay.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        self.overlay.__exit__()
-        self.turns.leave()
 
 
 class FrozenWeights(Weights, WeightCasts):
@@ -64,7 +44,8 @@ class FrozenWeights(Weights, WeightCasts):
         WeightCasts.__init__(self)
         self.is_learning, self._originals = not is_narrowed, originals
         self._rounded = set(rounded)
-        self._turns: Turns[Showing] = Turns()
+        self._turns, self._widening = Turns(self._overlay), Turns[None](lambda _: self._widened())
+        self._shown = {each: self._turns.take(each) for each in Showing}
         self._lock = threading.RLock()
         self._refresh()
 
@@ -91,7 +72,7 @@ class FrozenWeights(Weights, WeightCasts):
         """Start again from the tensors that the model has now."""
         self._casts.clear()
         self._constants: dict[object, _Constants] = {}
-        self._latest: dict[Recipe, object] = {}
+        self._latest: dict[Recipe, _Constants] = {}
         self._slots = [slot for slot in modules.tensor_slots(self.model) if slot[0] in self._originals]
         self._weights: dict[int, Weight] = {}  # by the id of the stored tensor, or of a stand-in
         self._named = {
@@ -106,18 +87,16 @@ class FrozenWeights(Weights, WeightCasts):
     # What the model's Python sees
 
     def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
-        return _Shown(self._turns, showing, self._overlay)
+        return self._shown[showing]
 
     def _overlay(self, showing: Showing) -> Overlay:
-        if (found := self._overlays.get(showing)) is not None:
-            return found
-        with self._lock, torch.inference_mode(False), tensors.no_modes():
-            if showing not in self._overlays:
+        if showing not in self._overlays:
+            with torch.inference_mode(False), tensors.no_modes():
                 shown = {weight: self._stand_in(weight, showing) for weight in set(self._named.values())}
-                slots = [(holder, key, self._named[name]) for name, holder, key in self._slots]
-                entries = [(holder, key, weight.stored, shown[weight]) for holder, key, weight in slots]
-                self._overlays[showing] = Overlay(entry for entry in entries if entry[2] is not entry[3])
-            return self._overlays[showing]
+            slots = [(holder, key, self._named[name]) for name, holder, key in self._slots]
+            entries = [(holder, key, weight.stored, shown[weight]) for holder, key, weight in slots]
+            self._overlays[showing] = Overlay(entry for entry in entries if entry[2] is not entry[3])
+        return self._overlays[showing]
 
     def _stand_in(self, weight: Weight, showing: Showing) -> Tensor:
         requires_grad, data = weight.requires_grad and showing is Showing.ORIGINAL, weight.stored.detach()
@@ -135,9 +114,12 @@ class FrozenWeights(Weights, WeightCasts):
         return weight if weight and weight.is_rounded and weight.is_narrowed else None
 
     def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
+        return self._widening.take(None) if self._rounded else contextlib.nullcontext()
+
+    def _widened(self) -> Overlay:
         wide: dict[Weight, Tensor] = {}
         entries = []
-        for _, holder, key in self._slots if self._rounded else ():
+        for _, holder, key in self._slots:
             shown = holder[key]
             if (weight := self.rounded(shown)) is not None and weight.needs != {weight.stored.dtype}:
                 with torch.inference_mode(False):
@@ -171,7 +153,7 @@ class FrozenWeights(Weights, WeightCasts):
         """A CUDA graph holds the addresses of the casts and constants, and never asks for them again."""
         with torch.inference_mode(False), torch.no_grad(), dispatcher.without_casting():
             super().renew()
-            for found in self._constants.values():
+            for found in {*self._constants.values(), *self._latest.values()}:
                 pairs = zip(*map(tensors.tensors_in, (found.values[1], found.evaluate())), strict=True)
                 for old, new in pairs:
                     if not tensors.share_memory(new, old):
@@ -231,8 +213,7 @@ class FrozenWeights(Weights, WeightCasts):
         if self.is_learning:
             self._require(recipe, inputs)
         else:
-            with dispatcher.without_casting():
-                self.constants(recipe, inputs)
+            self.constants(recipe, inputs)
 
     def _require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
         for place, dtype in zip(recipe.places, recipe.needs, strict=True):
@@ -240,11 +221,15 @@ class FrozenWeights(Weights, WeightCasts):
                 weight.require(dtype)
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
-        given = [*map(inputs.__getitem__, recipe.places)]
-        key = (recipe, *map(id, given))  # one graph can serve several layers of the same class
-        found = self._constants.get(key)
-        if found is not None and (not found.watched or tensors.versions(found.watched) == found.versions):
-            return found.values[torch.is_inference_mode_enabled()]
+        given, found = [*map(inputs.__getitem__, recipe.places)], self._latest.get(recipe)
+        if found is None or not all(map(operator.is_, given, found.inputs)):
+            found = self._constants.get((recipe, *map(id, given)))  # one graph can serve several layers of one class
+        if found is None or (found.watched and tensors.versions(found.watched) != found.versions):
+            found = self._made(recipe, inputs, given)
+        self._latest[recipe] = found
+        return found.values[torch.is_inference_mode_enabled()]
+
+    def _made(self, recipe: Recipe, inputs: Sequence[object], given: list[object]) -> _Constants:
         if switches.is_recording():
             raise AmpFxError("This frozen module has constants to compute. Call it once before the CUDA graph records.")
         self._require(recipe, inputs)
@@ -258,12 +243,11 @@ class FrozenWeights(Weights, WeightCasts):
             for place in places
             if not tensors.share_memory(value, stored[place]) and not stored[place].is_inference()
         }
-        if not all(map(self.holds, stored)):  # forward may rebind these at every call
-            self._constants.pop(self._latest.get(recipe), None)
-            self._latest[recipe] = key
         watched = [stored[place] for place in copied]
-        self._constants[key] = _Constants(given, watched, tensors.versions(watched), values, evaluate)
-        return values[torch.is_inference_mode_enabled()]
+        found = _Constants(given, watched, tensors.versions(watched), values, evaluate)
+        if all(map(self.holds, stored)):  # forward may rebind others at every call
+            self._constants[recipe, *map(id, given)] = found
+        return found
 
     def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
         if any(isinstance(each, nn.Parameter) and not self.holds(each) for each in read):
@@ -304,6 +288,7 @@ class FrozenWeights(Weights, WeightCasts):
         self.is_learning = False
         self._casts.clear()
         self._constants.clear()
+        self._latest.clear()
         dtypes = {weight: _narrow_dtype(weight) for weight in self._named.values() if weight not in skipped}
         with torch.inference_mode(False):
             return {weight: weight.stored.to(dtype) for weight, dtype in dtypes.items() if dtype is not None}

@@ -15,6 +15,8 @@ from amp_fx.support.errors import AmpFxError
 Outcome = TypeVar("Outcome")
 Originals = dict[str, tuple[torch.dtype, bool]]  # the dtype and requires_grad that each tensor had, by name
 
+_NO_BLOCK = contextlib.nullcontext()
+
 
 class Showing(enum.IntEnum):
     """What the model's Python finds in place of its frozen weights."""
@@ -96,7 +98,7 @@ class Weights:
 
     def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
         """The block in which the model runs."""
-        return contextlib.nullcontext()
+        return _NO_BLOCK
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The values behind a tensor that was taken from the model, perhaps while another thread was calling it."""
@@ -119,7 +121,7 @@ class Weights:
         return None
 
     def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
-        """Get ready to run a folded graph on these inputs."""
+        """Get ready to run a folded graph on these inputs. Casting must be off."""
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
         """The constants of a folded graph, for these inputs."""
@@ -134,7 +136,7 @@ class Weights:
 
     def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
         """For a call with no graph, inside `showing`: widen the compact weights that float32 may read."""
-        return contextlib.nullcontext()
+        return _NO_BLOCK
 
     def narrow_as_read(self) -> bool:
         """Drop the precision that nothing has needed so far. Returns whether there was any."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -25,39 +27,51 @@ class PerThread(threading.local, Generic[Value]):
 
 
 class Turns(Generic[Kind]):
-    """Any number of threads can be inside at once, provided that all have come for the same kind of work."""
+    """Any number of threads can be inside at once, provided that all have come for the same kind of work.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    The block that `setting` gives for that kind lasts from the first entry to the last exit.
+    """
+
+    def __init__(self, setting: Callable[[Kind], AbstractContextManager[object]]) -> None:
+        self._setting, self._lock = setting, threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._inside: list[int] = []
-        self._kind: Kind | None = None
         self._waiting = 0
+        self._kind: Kind
+        self._block: AbstractContextManager[object]
 
-    def enter(self, kind: Kind, *, wait: bool = True) -> Kind:
-        """Wait for the turn of `kind`, and return the kind whose turn it is. A thread that is inside never waits."""
-        thread = threading.get_ident()
-        with self._lock:
-            while wait and self._inside and self._kind != kind and thread not in self._inside:
-                self._waiting += 1
-                self._changed.wait()
-                self._waiting -= 1
-            current = self._kind = self._kind if self._inside and self._kind is not None else kind
-            self._inside.append(thread)
-        return current
+    def take(self, kind: Kind, *, wait: bool = True) -> "Turn[Kind]":
+        """The block for one kind of work. Any number of threads can use it, any number of times."""
+        return Turn(self, kind, wait)
 
-    def leave(self) -> None:
-        """End this thread's turn."""
-        with self._lock:
-            self._inside.remove(threading.get_ident())
-            if self._waiting and not self._inside:
-                self._changed.notify_all()
 
-    @contextlib.contextmanager
-    def take(self, kind: Kind, *, wait: bool = True) -> Iterator[Kind]:
-        """`enter` and `leave`, as a block."""
-        current = self.enter(kind, wait=wait)
-        try:
-            yield current
-        finally:
-            self.leave()
+@dataclass(frozen=True, slots=True)
+class Turn(Generic[Kind]):
+    """Waits for the turn of `kind`, and gives the kind whose turn it is. A thread that is inside never waits."""
+
+    turns: Turns[Kind]
+    kind: Kind
+    waits: bool
+
+    def __enter__(self) -> Kind:
+        turns, thread = self.turns, threading.get_ident()
+        with turns._lock:
+            while turns._inside and self.waits and turns._kind != self.kind and thread not in turns._inside:
+                turns._waiting += 1
+                turns._changed.wait()
+                turns._waiting -= 1
+            if not turns._inside:
+                turns._kind, turns._block = self.kind, turns._setting(self.kind)
+                turns._block.__enter__()
+            turns._inside.append(thread)
+            return turns._kind
+
+    def __exit__(self, *exception: object) -> None:
+        turns = self.turns
+        with turns._lock:
+            turns._inside.remove(threading.get_ident())
+            if not turns._inside:
+                turns._block.__exit__(None, None, None)
+                del turns._block  # which may hold much memory
+                if turns._waiting:
+                    turns._changed.notify_all()
