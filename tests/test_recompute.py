@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import peft
 import pytest
@@ -164,6 +165,7 @@ def test_graph_breaks_and_a_weight_with_several_uses():
         lambda model: torch.optim.SGD(model.parameters(), 0.1).step(),
         lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
         lambda model: model[3].weight.data.mul_(0.5),
+        lambda model: model[2].weight.data[-1].zero_(),
     ],
 )
 def test_a_weight_that_is_written_to_before_backward_is_an_error(write):
@@ -173,6 +175,30 @@ def test_a_weight_that_is_written_to_before_backward_is_an_error(write):
     write(model)
     with pytest.raises(RuntimeError, match="written to between forward and backward"):
         loss.backward()
+
+
+def test_a_write_between_two_backward_passes_is_seen_and_a_nan_is_no_write():
+    (mixed, model), _ = both(nn.Sequential(*(nn.Linear(32, 32) for _ in range(4))))
+    model[1].weight.data[0] = torch.nan
+    loss = mixed(X).sum()
+    loss.backward(retain_graph=True)
+    model[2].weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="written to between forward and backward"):
+        loss.backward()
+
+
+def test_nothing_is_held_after_backward_or_after_an_error():
+    def body(m, x):
+        return m.fc(F.gelu(m.fc(x)))[x[:, 0].long()]
+
+    mixed = amp_fx.transform(Model(body, fc=nn.Linear(32, 32)), "cpu", recompute=True)
+    x = X.clone()
+    mixed(x).sum().backward()
+    with pytest.raises(IndexError):
+        mixed(X + 100)
+    alive = weakref.ref(x.untyped_storage())
+    del x
+    assert alive() is None
 
 
 def test_a_saved_value_that_is_written_to_raises_as_in_eager():

@@ -234,14 +234,37 @@ class _Identity(torch.autograd.Function):
         return tensor
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether `tensor` is dense, of no subclass, and can have no tangent."""
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and torch.autograd.forward_ad._current_level < 0
+
+
+def with_history_of(source: Tensor, values: Tensor) -> Tensor:
+    """A tensor in the memory of `values`, whose gradient goes to `source`, in the dtype of that."""
+    made = torch.ops.aten._unsafe_view.default(source, source.shape)  # which autograd does not take for a view
+    made.data = values
+    return made
+
+
 def is_in_parameter(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter, or a view of one."""
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
+def is_in(tensor: Tensor, whole: Tensor) -> bool:
+    """Whether `tensor` is a plain one that is `whole`, or a view of it in the same dtype."""
+    return (tensor is whole or tensor._base is whole) and type(tensor) is Tensor and tensor.dtype == whole.dtype
+
+
 def weak_memory(tensor: Tensor) -> object:
     """For as long as this is held, no other memory gets the `storage_id` of `tensor`. The data can still be freed."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that this thread is running, if any."""
+    return None if (number := _C._current_graph_task_id()) < 0 else number
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:

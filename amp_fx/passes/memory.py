@@ -34,7 +34,7 @@ class Value:
     @property
     def is_weight(self) -> bool:
         """Whether it is there anyway."""
-        return self.node.op == "placeholder" and isinstance(graphs.value_of(self.node), nn.Parameter)
+        return is_weight(self.node)
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class _Behaviour:
     internal: int = 0
     is_cheap: bool = False
     requires_grad: bool = False
+
+
+def is_weight(node: fx.Node) -> bool:
+    """Whether `node` is an input that is a parameter."""
+    return node.op == "placeholder" and isinstance(graphs.value_of(node), nn.Parameter)
 
 
 def analyse(graph: fx.Graph) -> Memory:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from amp_fx.compat import graphs
-from amp_fx.passes import marks, memory
+from amp_fx.passes import aliases, marks, memory
 from amp_fx.passes.marks import Backward
 from amp_fx.passes.memory import Value
 from amp_fx.runtime.tape import Remake, Tape
@@ -115,22 +115,30 @@ def run_on_tape(graph: fx.Graph) -> None:
     marked = [node for node in graph.nodes if marks.in_backward(node) - {Backward.KEPT}]
     if not marked:
         return
+    written = aliases.written(graph)
+    casts = {next(iter(node.users)): node for node in marked if _has_one_use_of_a_weight(node, written)}
     with graph.inserting_before(marked[0]):
-        tape = graph.call_function(Tape.start)
-    for node in marked:
-        function, remake = (
-            graphs.as_function(node),
-            _remake(node) if Backward.RECOMPUTED in marks.in_backward(node) else None,
-        )
-        with graph.inserting_before(node):
-            taped = graph.call_function(
-                Tape.wrapping(function, remake, Backward.SAVES_RECOMPUTED in marks.in_backward(node)),
-                (tape, *node.args),
-                node.kwargs,
-            )
-        graphs.set_value(taped, graphs.value_of(node), like=node)
-        node.replace_all_uses_with(taped)
-        graph.erase_node(node)
+        tape = graph.call_function(Tape.start, tuple(dict.fromkeys(each.args[0] for each in casts.values())))
+    spared = set(casts.values())
+    for node in (each for each in marked if each not in spared):
+        function, decided = graphs.as_function(node), marks.in_backward(node)
+        if node in casts:
+            function, given = Tape.sparing_cast(function, node.args.index(casts[node])), [tape, casts[node].args[0]]
+        else:
+            remake = _remake(node) if Backward.RECOMPUTED in decided else None
+            function, given = Tape.wrapping(function, remake, Backward.SAVES_RECOMPUTED in decided), [tape]
+        graphs.retarget(node, function)
+        node.args = (*given, *node.args)
+
+
+def _has_one_use_of_a_weight(node: fx.Node, written: set[fx.Node]) -> bool:
+    """Whether `node` casts a weight for one call, which saves that cast and is not itself made again."""
+    conversion, source = marks.conversion_of(node), node.all_input_nodes[:1]
+    if conversion is None or not conversion.is_ours or len(node.users) != 1 or not memory.is_weight(source[0]):
+        return False
+    user = next(iter(node.users))
+    is_only_saved = marks.in_backward(user) - {Backward.KEPT} == {Backward.SAVES_RECOMPUTED}
+    return is_only_saved and node in user.args and written.isdisjoint((node, *source))
 
 
 def _remake(node: fx.Node) -> Remake:

@@ -51,6 +51,11 @@ def reuse_cast(source: Tensor, converted: Tensor) -> Tensor:
     return _Recast.apply(source, converted)
 
 
+def reuse_own_cast(source: Tensor, converted: Tensor) -> Tensor:
+    """The same with no Python in backward, for a cast that nobody else can write to."""
+    return tensors.with_history_of(source, converted) if tensors.is_ordinary(source) else reuse_cast(source, converted)
+
+
 @_one_node
 def cast(value: object, dtype: torch.dtype, device: str) -> object:
     """Cast what is eligible in `value`, for graphs that were traced without knowing dtypes or devices."""

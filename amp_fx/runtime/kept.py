@@ -1,12 +1,14 @@
 """Tensors that are kept for backward. Autograd does not check what a hook holds for writes, so these do."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
 from amp_fx.compat import tensors
 from amp_fx.support.errors import AmpFxError
 
-_SAMPLES = 61
+_RUNS, _RUN = 4, 8  # in the sample of a weight. Each run is a wait for memory, however long it is.
 _WRITTEN_WEIGHT = (
     "A weight was written to between forward and backward, and recompute=True needs it as it was, to cast it again. "
     "Call backward before the optimizer's step, or pass recompute=False."
@@ -36,27 +38,54 @@ class Kept:
 
 
 class KeptWeight:
-    """A weight, with a sample of its values, since `.data` and fused optimizers write without a new version."""
+    """A weight, which is there anyway. `sample` covers it."""
 
-    __slots__ = ("_own", "_sample", "_sampled", "_version", "_weight")
+    __slots__ = ("_own", "_sample", "_version", "_weight")
 
-    def __init__(self, weight: Tensor) -> None:
-        self._own, self._weight, self._version = weight, weight.detach(), tensors.version(weight)
-        self._sample = None
-        if type(self._weight) is Tensor and (count := weight.numel()) and 0 not in weight.stride():
-            step = count // _SAMPLES | 1
-            self._sampled = self._weight.as_strided((-(-count // step),), (step,))
-            self._sample = self._sampled.clone()
+    def __init__(self, weight: Tensor, detached: Tensor, sample: "_Sample") -> None:
+        self._own, self._weight, self._version, self._sample = weight, detached, tensors.version(weight), sample
 
     def get(self) -> Tensor:
         """The weight, provided that it is as it was."""
         if tensors.version(self._weight) != self._version:
             raise AmpFxError(_WRITTEN_WEIGHT)
-        if self._sample is None:
-            return self._weight
-        now, before = self._sampled, self._sample
-        if not now.is_cpu:  # without waiting for the device
-            tensors.assert_later(torch.isclose(now, before, 0, 0, equal_nan=True).all(), _WRITTEN_WEIGHT)
-        elif not torch.equal(now, before) and not torch.allclose(now, before, 0, 0, equal_nan=True):
-            raise AmpFxError(_WRITTEN_WEIGHT)
+        self._sample.check()
         return self._weight
+
+
+class _Sample:
+    """Some values of each of these weights, since `.data` and fused optimizers write without a new version."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        alike: dict[object, list[Tensor]] = {}
+        for weight in weights:
+            if type(weight) is Tensor and (count := weight.numel()) and 0 not in weight.stride():
+                run = min(count, _RUN)
+                runs = weight.as_strided((_RUNS, run), ((count - run) // (_RUNS - 1), 1))
+                alike.setdefault((weight.device, weight.dtype, run), []).append(runs)
+        self._groups = [(views, _bits(views)) for views in alike.values()]
+        self._checked_in: int | None = None
+
+    def check(self) -> None:
+        """Raise if any has changed. This is done once in each backward pass."""
+        if (current := tensors.backward_pass()) is not None and current == self._checked_in:
+            return
+        if not all(each.untyped_storage().nbytes() for views, _ in self._groups for each in views):
+            return  # FSDP has yet to gather some of them again
+        for views, before in self._groups:
+            if not before.is_cpu:  # without waiting for the device
+                tensors.assert_later((_bits(views) == before).all(), _WRITTEN_WEIGHT)
+            elif not torch.equal(_bits(views), before):
+                raise AmpFxError(_WRITTEN_WEIGHT)
+        self._checked_in = current
+
+
+def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
+    """By id. One sample for all takes less time than one for each."""
+    sample = _Sample(detached := [each.detach() for each in weights])
+    return {id(each): KeptWeight(each, values, sample) for each, values in zip(weights, detached, strict=True)}
+
+
+def _bits(views: list[Tensor]) -> Tensor:
+    """As bytes, in which a NaN equals itself."""
+    return torch.cat(views).view(torch.uint8)

@@ -4,14 +4,16 @@ The recipes are looked up by memory, since autograd often saves a view of what a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from amp_fx.compat import dispatcher, tensors
-from amp_fx.runtime.kept import Kept, KeptWeight
+from amp_fx.runtime.kept import Kept, KeptWeight, kept_weights
+
+Function = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,19 @@ class _View:
         return made if self.layout == self.recipe.layout else made.as_strided(*self.layout[:3])
 
 
+class _WeightView:
+    """A tensor in the cast of a weight that has one use. Most recipes would be for these, and they need none."""
+
+    __slots__ = ("layout", "weight")
+
+    def __init__(self, weight: KeptWeight, tensor: Tensor) -> None:
+        self.weight, self.layout = weight, _layout(tensor)
+
+    def get(self) -> Tensor:
+        shape, strides, offset, dtype = self.layout
+        return self.weight.get().to(dtype=dtype).as_strided(shape, strides, offset)
+
+
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
@@ -73,6 +88,18 @@ def _fetched(held: object) -> object:
     if type(held) is list:
         return list(map(_fetched, held))
     return held.get() if isinstance(held, _View | Kept | KeptWeight) else held
+
+
+def _saving(function: Function, args: Any, kwargs: dict[str, object]) -> tuple[object, list[list[Any]]]:
+    """The result of a call, and a slot for each tensor that it has saved. The caller says how each is kept."""
+    slots: list[list[Any]] = []
+    # Autograd holds this hook for as long as any of those tensors, so it must not go on holding the others.
+    tensors.push_saved_tensor_hooks(functools.partial(_pack, slots), _unpack)
+    try:
+        return function(*args, **kwargs), slots.copy()
+    finally:
+        tensors.pop_saved_tensor_hooks()
+        slots.clear()
 
 
 def _pack(slots: list[list[Any]], tensor: Tensor) -> list[Any]:
@@ -90,46 +117,51 @@ def _unpack(slot: list[Any]) -> Tensor:
 class Tape:
     """The recipes of one run of a graph."""
 
-    def __init__(self, hooks: tensors.SavedTensorHooks | None) -> None:
+    def __init__(self, hooks: tensors.SavedTensorHooks | None, weights: Sequence[Tensor]) -> None:
         self._hooks = hooks  # the caller's, which get all that is really kept
         self._recipes: dict[int, tuple[_Recipe, object]] = {}  # by memory, whose id the second keeps from being reused
-        self._weights: dict[int, KeptWeight] = {}
-        self._slots: list[list[Any]] = []
-        self._pack = functools.partial(_pack, self._slots)  # autograd holds this, and must not hold the tape
+        self._weights = kept_weights(weights)
 
     @staticmethod
-    def start() -> "Tape | None":
+    def start(*weights: Tensor) -> "Tape | None":
         """None inside a checkpoint, which keeps nothing, and expects the same tensors when it recomputes."""
         hooks = tensors.saved_tensor_hooks()
         is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks)
+        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks, weights)
 
     @staticmethod
-    def wrapping(function: Callable[..., object], remake: Remake | None, saves: bool) -> Callable[..., object]:
+    def wrapping(function: Function, remake: Remake | None, saves: bool) -> Function:
         """`function`, with a tape as its first argument. `saves` says that it saves what has, or gets, a recipe."""
 
         def taped(tape: Tape | None, /, *args: object, **kwargs: object) -> object:
-            return function(*args, **kwargs) if tape is None else tape._call(function, remake, saves, args, kwargs)
+            if tape is None:
+                return function(*args, **kwargs)
+            target = tape._view(args[0]) if remake and remake.is_in_place else None  # before it is overwritten
+            result, slots = _saving(function, args, kwargs) if saves else (function(*args, **kwargs), [])
+            if remake is not None and type(result) is Tensor and not result.storage_offset():
+                tape._record(remake, args, kwargs, result, target)
+            for slot in slots:  # only now, since a call may save its own result
+                slot[0] = tape._view(slot[0]) or Kept(slot[0], tape._hooks)
+            return result
 
         return taped
 
-    def _call(
-        self, function: Callable[..., object], remake: Remake | None, saves: bool, args: Any, kwargs: dict[str, object]
-    ) -> object:
-        target = self._view(args[0]) if remake and remake.is_in_place else None  # before it is overwritten
-        if saves:
-            tensors.push_saved_tensor_hooks(self._pack, _unpack)
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            if saves:
-                tensors.pop_saved_tensor_hooks()
-        if remake is not None and type(result) is Tensor and not result.storage_offset():
-            self._record(remake, args, kwargs, result, target)
-        while self._slots:  # only now, since a call may save its own result
-            slot = self._slots.pop(0)
-            slot[0] = self._view(slot[0]) or Kept(slot[0], self._hooks)
-        return result
+    @staticmethod
+    def sparing_cast(function: Function, place: int) -> Function:
+        """`function`, with a tape and a weight as its first arguments. It alone uses that weight's cast, at `place`."""
+
+        def taped(tape: Tape | None, weight: Tensor, /, *args: Any, **kwargs: object) -> object:
+            if tape is None:
+                return function(*args, **kwargs)
+            result, slots = _saving(function, args, kwargs)
+            for slot in slots:
+                if tensors.is_in(saved := slot[0], args[place]):
+                    slot[0] = _WeightView(tape._weights[id(weight)], saved)
+                else:
+                    slot[0] = tape._view(saved) or Kept(saved, tape._hooks)
+            return result
+
+        return taped
 
     def _record(
         self, remake: Remake, args: Any, kwargs: dict[str, object], result: Tensor, target: _View | None
@@ -149,7 +181,7 @@ class Tape:
         recipe = _Recipe(remake, held, {name: self._held(each) for name, each in kwargs.items()}, result)
         self._recipes[memory] = recipe, tensors.weak_memory(result)
 
-    def _view(self, tensor: Tensor) -> _View | None:
+    def _view(self, tensor: Any) -> _View | None:
         found = self._recipes.get(tensors.storage_id(tensor)) if type(tensor) is Tensor else None
         if found is None or found[0].version != tensors.version(tensor) or found[0].layout[3] != tensor.dtype:
             return None
@@ -164,6 +196,6 @@ class Tape:
             return view
         if tensors.is_in_parameter(value):
             if id(value) not in self._weights:
-                self._weights[id(value)] = KeptWeight(value)
+                self._weights |= kept_weights([value])
             return self._weights[id(value)]
         return Kept(value, self._hooks)
