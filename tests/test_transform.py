@@ -216,6 +216,23 @@ def test_keep_io_types_gives_the_dtypes_of_the_fp32_model(examples):
     assert model.fc.weight.grad.dtype == FP32
 
 
+@pytest.mark.parametrize("options", [{}, {"capture": False}], ids=str)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("prepare", [lambda mixed: mixed, amp_fx.freeze], ids=["mixed", "frozen"])
+def test_keep_io_types_leaves_the_authors_own_16_bit_outputs(options, dtype, prepare):
+    model = Model(lambda m, x: (m.fc(x), x.half(), m.fc(x).float()), fc=nn.Linear(8, 8)).to(dtype).eval()
+    x = torch.randn(2, 8, dtype=dtype)
+    mixed = prepare(amp_fx.transform(model, "cpu", keep_io_types=True, **options))
+    for _ in range(3):
+        assert [each.dtype for each in mixed(x)] == [dtype, FP16, FP32]
+
+
+def test_keep_io_types_in_a_file_whose_output_the_author_has_narrowed(tmp_path):
+    model, x = Model(lambda m, x: (m.fc(x), m.fc(x).bfloat16()), fc=nn.Linear(8, 8)).eval(), torch.randn(2, 8)
+    path = amp_fx.export(transform(model, x, keep_io_types=True), tmp_path / "model.pt2")
+    assert [each.dtype for each in torch.export.load(path).module()(x)] == [FP32, BF16]
+
+
 def test_keep_io_types_reaches_into_dataclasses():
     Result = dataclasses.make_dataclass("Result", ["scores"], frozen=True)
     x = torch.randn(2, 2)

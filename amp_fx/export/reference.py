@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from amp_fx.compat import exports, modules, tensors
 from amp_fx.export import caches
+from amp_fx.module.io_types import Dtypes
 from amp_fx.module.mixed import inside_of, twin, with_program
 from amp_fx.module.routes import Eager
 from amp_fx.runtime.weights import Showing, Weights
@@ -25,12 +26,13 @@ class Reference:
     mixed: nn.Module
     adapt: Callable[[Batch], Batch] = lambda batch: batch
     shares_weights: bool = True
+    io_dtypes: Dtypes = None
 
     def result(self, batch: Batch) -> Results:
         """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
         model = scratch(inside_of(self.mixed).program.model, self.shares_weights).requires_grad_(False)
         with exports.on_tracing_path():
-            return outcome(twin(self.mixed, model, Eager(Showing.ORIGINAL_DTYPES)), self.adapt(batch))
+            return outcome(twin(self.mixed, model, Eager(Showing.ORIGINAL_DTYPES, self.io_dtypes)), self.adapt(batch))
 
     def fill(self, batch: Batch) -> None:
         """Make the call, so that a cache among its arguments is written to."""

@@ -67,10 +67,10 @@ def trace(
     program, keeps_grad = inside.program, keeps_grad and inside.program.weights.is_trainable
     names, decoding = modules.positional_names(program.forward), None
     with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
-        route = Exported(for_onnx, program.fp32_dtypes(example) if program.settings.keep_io_types else None)
+        route = Exported(for_onnx, program.io_types.captured(example) if program.settings.keep_io_types else None)
         copied = program.for_copy(copies.copy_model(program.model, share_memory=True))
         copied = _with_whole_recurrent_layers(copied) if for_onnx else copied
-        model = Reference(with_program(mixed, copied))
+        model = Reference(with_program(mixed, copied), io_dtypes=route.io_dtypes)
         if caches.place_in(example) is not None:
             decoding = Decoding(example, names, model.fill)
             example, model = decoding.example(*decoding.lengths), replace(model, adapt=decoding.with_cache)

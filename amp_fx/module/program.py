@@ -13,6 +13,7 @@ from amp_fx.capture.breaks import Break
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
+from amp_fx.module.io_types import IoTypes
 from amp_fx.module.links import LINK
 from amp_fx.module.models import Function
 from amp_fx.policy.settings import Settings
@@ -20,15 +21,13 @@ from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomput
 from amp_fx.runtime.context import Call, Handler
 from amp_fx.runtime.module_regions import ModuleRule
 from amp_fx.runtime.weights import Showing, Weights
-from amp_fx.support import copies, results
+from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
 
 if TYPE_CHECKING:  # these load Dynamo
     from amp_fx.capture.captured import Captured
     from amp_fx.capture.capturer import Capturer
-
-Dtypes = list[torch.dtype] | None
 
 _families = itertools.count(1)  # the variants of one program share what they learn of changing sizes
 
@@ -76,7 +75,7 @@ class Program:
             attends or isinstance(self.model, Function) or next(self.model.parameters(), None) is None
         )
         self._capturers: dict[tuple[object, bool], Capturer] = {}
-        self._io_dtypes: dict[object, Dtypes] = {}
+        self.io_types = IoTypes(self)
         self.epoch += 1
 
     def _of_real_modules(self, rules: dict[str, ModuleRule]) -> dict[str, ModuleRule]:
@@ -230,27 +229,6 @@ class Program:
         if self.weights.is_learning and self.graphs and not self.breaks:
             self.weights.narrow_if_idle()
         return self.weights.finish(result)
-
-    def fp32_dtypes(self, batch: Batch) -> Dtypes:
-        """The dtypes of what the model returns with casting off, if a capture can tell."""
-        plain = Settings(rulebook=self.settings.rulebook, dtype=self.settings.dtype, enabled=False)
-        with self.weights.showing(Showing.ORIGINAL):
-            found = self.variant(weights=Weights(self.model), settings=plain).whole_graph(batch)
-        result = found and found.lowered.signature.result
-        return result.dtypes if result else None
-
-    def with_io_types(
-        self, result: object, batch: Batch, part: Part | None, find: Callable[[Batch], Dtypes] | None = None
-    ) -> object:
-        """`result` as `keep_io_types` asks. `find` gives the fp32 model's dtypes, where they are not yet known."""
-        if not self.settings.keep_io_types:
-            return result
-        if part and part.path:
-            return results.with_dtypes(result, None)
-        key = (tuple(results.dtypes(result)), tuple(each.dtype for each in batch.tensors()))
-        if key not in self._io_dtypes and find is not None:
-            self._io_dtypes[key] = find(batch)
-        return results.with_dtypes(result, self._io_dtypes.get(key))
 
 
 def refuse_proxies(args: tuple[object, ...]) -> None:

@@ -10,7 +10,8 @@ import torch
 from amp_fx.capture import exporting
 from amp_fx.compat import dispatcher, exports, tensors
 from amp_fx.module import methods
-from amp_fx.module.program import Dtypes, Part, Program
+from amp_fx.module.io_types import Dtypes
+from amp_fx.module.program import Part, Program
 from amp_fx.runtime import eager
 from amp_fx.runtime.weights import Showing
 from amp_fx.support import copies
@@ -32,13 +33,16 @@ class Eager:
     """With no graph: the policy is applied as operators are called."""
 
     showing: Showing = Showing.ORIGINAL
+    io_dtypes: Dtypes = None  # for keep_io_types, where they are already known
 
     @dispatcher.untraced
     def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
         if not program.settings.capture:
             program.learn_from(batch, part)
         result = self.call_method(program, part.function if part else program.call_target, batch)
-        return program.with_io_types(result, batch, part)
+        is_users_call = self.showing is Showing.ORIGINAL and not program.settings.capture  # and no tracer's
+        may_capture = program.settings.keep_io_types and is_users_call and program.io_types.starts_low(batch)
+        return _with_io_types(program, result, batch, part, self.io_dtypes, may_capture=may_capture)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         with program.running(self.showing, has_graphs=False), program.weights.readable_by_python():
@@ -59,7 +63,7 @@ class Guarded:
         program.learn_from(batch, part)
         with program.running():
             result = capturer.run(part.path, part.function, batch) if part else capturer.run("", program.target, batch)
-        return program.with_io_types(program.finish(result), batch, part, program.fp32_dtypes)
+        return _with_io_types(program, program.finish(result), batch, part, may_capture=True)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         """The method runs as Python, and each module that it calls as graphs."""
@@ -87,7 +91,7 @@ class Exported:
 
     def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
         result = self.call_method(program, part.function if part else program.call_target, batch)
-        return program.with_io_types(result, batch, part, (lambda _: self.io_dtypes) if self.io_dtypes else None)
+        return _with_io_types(program, result, batch, part, self.io_dtypes, may_capture=False)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         needs_one_dtype = self.needs_one_dtype or torch.onnx.is_in_onnx_export()
@@ -96,6 +100,16 @@ class Exported:
             run = functools.partial(method, *batch.args, **batch.kwargs)
             self.recordings.append(exporting.trace(exports.tracer(), run, program.weights, needs_one_dtype))
         return self.recordings[-1].result
+
+
+def _with_io_types(
+    program: Program, result: object, batch: Batch, part: Part | None, known: Dtypes = None, *, may_capture: bool
+) -> object:
+    if not program.settings.keep_io_types:
+        return result
+    if known or (part and part.path):
+        return program.io_types.converted(result, known)
+    return program.io_types.restored(result, batch, may_capture=may_capture)
 
 
 def run_on_copy(program: Program, batch: Batch) -> Program:

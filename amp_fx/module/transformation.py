@@ -12,7 +12,6 @@ from amp_fx.module.views import GraphViews
 from amp_fx.passes.standalone import View
 from amp_fx.runtime import suspension
 from amp_fx.runtime.weights import Showing
-from amp_fx.support import results
 from amp_fx.support.batches import Batch
 
 _EAGER = Eager()
@@ -75,7 +74,7 @@ class Transformation:
     def call_method(self, method: Callable[..., object], batch: Batch) -> object:
         """Run one of the model's other methods."""
         result = self._finished(self.route().call_method(self.program, method, batch))
-        return results.with_dtypes(result, None) if self.program.settings.keep_io_types else result
+        return self.program.io_types.converted(result) if self.program.settings.keep_io_types else result
 
     def _finished(self, result: object) -> object:
         if suspension.is_suspended(result):

@@ -67,7 +67,7 @@ class GraphViews:
                 captured.lowered,
                 modules.positional_names(program.forward),
                 _constants(captured.lowered, program.weights),
-                program.fp32_dtypes(example) if example else None,
+                program.io_types.captured(example) if example else None,
             )
         return self._views[captured]
 

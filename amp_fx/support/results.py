@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from amp_fx.compat import tensors
-from amp_fx.support.devices import LOW_DTYPES
 
 Result = TypeVar("Result")
 
@@ -31,13 +30,10 @@ def dtypes(result: object) -> list[torch.dtype]:
     return [each.dtype for each in named(result).values()]
 
 
-def with_dtypes(result: Result, wanted: list[torch.dtype] | None) -> Result:
-    """`result` with its tensors in these dtypes. If they are unknown, or do not fit, 16-bit tensors are widened."""
-    given = dtypes(result)
-    if wanted is None or len(wanted) != len(given):
-        wanted = [torch.float32 if each in LOW_DTYPES else each for each in given]
+def with_dtypes(result: Result, wanted: list[torch.dtype]) -> Result:
+    """`result` with its tensors in these dtypes."""
     remaining = iter(wanted)
-    return result if wanted == given else mapped(result, lambda each: each.to(next(remaining)))
+    return result if wanted == dtypes(result) else mapped(result, lambda each: each.to(next(remaining)))
 
 
 def same_bits(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
