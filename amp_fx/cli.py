@@ -109,10 +109,7 @@ def _convert(options: argparse.Namespace) -> None:
     if not options.no_check:
         example = Batch(*program.example_inputs)
         wide, ours = (reference.outcome(each, example) for each in (exports.module_of(program), frozen))
-        errors = (
-            statistics.relative_error([(ours[key], each)]) for key, each in wide.items() if each.is_floating_point()
-        )
-        print(f"Relative L2 error against fp32, on the example: {max(errors, default=0):.2e}.")
+        print(f"Relative L2 error against fp32, on the example: {statistics.worst_error(ours, wide):.2e}.")
 
 
 def _compare(options: argparse.Namespace) -> None:
@@ -144,7 +141,7 @@ def _tune(options: argparse.Namespace) -> None:
 
 
 def _batches(program: torch.export.ExportedProgram, options: argparse.Namespace) -> list[Batch]:
-    return [data_files.batch_for(program, path) for path in options.data or ()] or [Batch(*program.example_inputs)]
+    return data_files.batches_for(program, options.data) if options.data else [Batch(*program.example_inputs)]
 
 
 def _explain(options: argparse.Namespace) -> None:

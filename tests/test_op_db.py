@@ -55,6 +55,14 @@ def same(actual, expected):
     return True
 
 
+def has_result_of_its_own(oracle, arguments, unlike=None):
+    """Whether `oracle` gives tensors, the same each time, and others than `unlike` does."""
+    expected = attempt(oracle, arguments)
+    if expected is FAILED or not expected or (unlike and same(attempt(unlike, arguments), expected)):
+        return False
+    return same(attempt(oracle, arguments), expected)
+
+
 def with_dtype_read(function):
     """Python must also see the right dtype while the call is captured."""
 
@@ -89,10 +97,7 @@ def compare_values(chunk, most, device, dtype):
         function = plain(info)
         oracle, read = eager(function, dtype, device), with_dtype_read(function)
         for arguments in (each for sample in samples(info, most, device) for each in (sample, narrowed(sample, dtype))):
-            expected = attempt(oracle, arguments)
-            if expected is FAILED or not expected or same(attempt(function, arguments), expected):
-                continue
-            if not same(attempt(oracle, arguments), expected):  # it is not repeatable
+            if not has_result_of_its_own(oracle, arguments, unlike=function):
                 continue
             actual = attempt(amp_fx.transform(read, device, dtype), arguments)
             if not same(actual, attempt(eager(read, dtype, device), arguments)):
@@ -119,9 +124,8 @@ def test_in_place_variants_and_operators_with_no_rule(chunk, most):
         )
         for function, sample in itertools.product([plain(info), *in_place], samples(info, most // 2)):
             arguments = narrowed(sample, BF16)
-            expected = attempt(eager(function), arguments)
-            if expected is not FAILED and expected and same(attempt(eager(function), arguments), expected):
-                if not same(attempt(amp_fx.transform(function, "cpu"), arguments), expected):
+            if has_result_of_its_own(eager(function), arguments):
+                if not same(attempt(amp_fx.transform(function, "cpu"), arguments), attempt(eager(function), arguments)):
                     wrong.add(info.full_name)
                 checked += 1
     print(f"{checked} samples")
@@ -136,11 +140,9 @@ def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
         function = plain(info)
         live = amp_fx.transform(function, "cpu", FP16, policy="cuda", capture=False)
         for arguments in (each for sample in samples(info, most) for each in (sample, narrowed(sample, FP16))):
-            expected = attempt(live, arguments)
-            if expected is FAILED or not expected or same(attempt(function, arguments), expected):
-                continue
-            if same(attempt(live, arguments), expected):
-                if not same(attempt(amp_fx.transform(function, "cpu", FP16, policy="cuda"), arguments), expected):
+            if has_result_of_its_own(live, arguments, unlike=function):
+                graphed = amp_fx.transform(function, "cpu", FP16, policy="cuda")
+                if not same(attempt(graphed, arguments), attempt(live, arguments)):
                     wrong.add(info.full_name)
                 checked += 1
     print(f"{checked} samples")

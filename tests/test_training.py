@@ -161,6 +161,16 @@ def test_other_kinds_pickled_in_format_1():
         assert_same(mixed(*args), reference(*args))
 
 
+def test_applied_and_compact_models_pickled_in_format_1():
+    stored = torch.load(Path(__file__).parent / "stored" / "options-1.pt", weights_only=False)
+    policy, x = amp_fx.Policy.load("cuda").override("fp32", modules="3"), stored["x"]
+    fresh = transform(stored["model"], x, dtype=FP16, policy=policy)
+    assert_same([stored[kind](x) for kind in ("applied", "no capture")], [fresh(x)] * 2)
+    assert_same(stored["compact"](x), amp_fx.freeze(fresh, compact=True)(x))
+    assert type(stored["applied"]) is nn.Sequential and any(row.recomputed for row in amp_fx.explain(stored["applied"]))
+    assert stored["compact"][0].weight.dtype == FP16
+
+
 def stored_kinds():
     return torch.load(Path(__file__).parent / "stored" / "kinds-1.pt", weights_only=False)
 

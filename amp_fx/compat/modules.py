@@ -109,6 +109,13 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def public_methods(cls: type, bases: Iterable[type]) -> tuple[str, ...]:
+    """The plain public methods of `cls` that these of its `bases` define, without those that are PyTorch's."""
+    names = dict.fromkeys(name for each in bases if not each.__module__.startswith("torch.") for name in vars(each))
+    public = (name for name in names if not name.startswith("_") and not hasattr(nn.Module, name))
+    return tuple(name for name in public if inspect.isfunction(inspect.getattr_static(cls, name)))
+
+
 def positional_names(function: Callable[..., object]) -> list[str]:
     """The names of the parameters that can be passed by position."""
     signature = signature_of(function)

@@ -4,6 +4,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy
 import torch
@@ -14,6 +15,9 @@ from amp_fx.export.tracing import Trace
 from amp_fx.passes import one_dtype
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 _BFLOAT16_OPSET = 22  # the first in which convolution and pooling take bfloat16
 
@@ -38,8 +42,7 @@ def write(trace: Trace, path: Path) -> None:
         one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
     exports.drop_provenance(program)
     _warn_of_size_limits(program)
-    values = tensors.tensors_in([graphs.value_of(node) for node in program.graph.nodes])
-    opset = _BFLOAT16_OPSET if any(each.dtype == torch.bfloat16 for each in values) else None
+    opset = _BFLOAT16_OPSET if _has_bfloat16(program) else None
     with warnings.catch_warnings(action="ignore"), exports.quiet_logs():
         exported = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert exported is not None
@@ -51,23 +54,15 @@ def write(trace: Trace, path: Path) -> None:
 
 
 def load(trace: Trace, path: Path) -> Callable[..., object]:
-    """The file in onnxruntime, or else in ONNX's own evaluator, which is slow but has bfloat16 kernels."""
+    """The file, ready to call."""
     import onnx.reference
 
-    program = trace.exported
-    values = tensors.tensors_in([graphs.value_of(node) for node in program.graph.nodes])
-    if any(each.dtype == torch.bfloat16 for each in values) or importlib.util.find_spec("onnxruntime") is None:
+    session = None if _has_bfloat16(trace.exported) else _onnxruntime_session(path)
+    if session is None:  # ONNX's own evaluator is slow, but has every kernel
         session = onnx.reference.ReferenceEvaluator(str(path))
         names = session.input_names
     else:
-        import onnxruntime
-
-        try:
-            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-            names = [each.name for each in session.get_inputs()]
-        except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-            session = onnx.reference.ReferenceEvaluator(str(path))
-            names = session.input_names
+        names = [each.name for each in session.get_inputs()]
 
     def run(*args: object, **kwargs: object) -> list[torch.Tensor]:
         with warnings.catch_warnings(action="ignore"):  # NumPy's, of overflows that the check will name
@@ -75,6 +70,22 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
         return [torch.tensor(each.astype("float32") if each.dtype.name == "bfloat16" else each) for each in found]
 
     return run
+
+
+def _onnxruntime_session(path: Path) -> "onnxruntime.InferenceSession | None":
+    """None if it is not installed, or lacks a kernel."""
+    if importlib.util.find_spec("onnxruntime") is None:
+        return None
+    import onnxruntime
+
+    try:
+        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+        return None
+
+
+def _has_bfloat16(program: torch.export.ExportedProgram) -> bool:
+    return any(each.dtype == torch.bfloat16 for node in program.graph.nodes for each in graphs.tensors_of(node))
 
 
 def _array(tensor: torch.Tensor) -> numpy.ndarray:

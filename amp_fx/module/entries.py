@@ -41,13 +41,8 @@ def _public_methods(cls: type) -> tuple[str, ...]:
     """Without the names of a framework's base class, since the framework asks whether they are overridden."""
     package = cls.__module__.partition(".")[0]
     foreign = [each for each in cls.__mro__ if nn.Module in each.__bases__ and not each.__module__.startswith(package)]
-    own = (each for each in cls.__mro__ if not each.__module__.startswith("torch."))
     return tuple(
-        name
-        for name in dict.fromkeys(name for each in own for name in vars(each))
-        if not name.startswith("_")
-        and not any(hasattr(each, name) for each in (nn.Module, *foreign))
-        and inspect.isfunction(inspect.getattr_static(cls, name))
+        name for name in modules.public_methods(cls, cls.__mro__) if not any(hasattr(each, name) for each in foreign)
     )
 
 

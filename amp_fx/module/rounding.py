@@ -8,7 +8,7 @@ from amp_fx.module.program import Program
 from amp_fx.passes import aliases, marks
 from amp_fx.passes.signature import Attribute
 from amp_fx.policy import Rule
-from amp_fx.support import source
+from amp_fx.support import magnitudes, source
 from amp_fx.support.devices import dtype_name
 
 
@@ -31,12 +31,7 @@ def choose(program: Program) -> tuple[set[str], set[str]]:
 
 
 def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
-    if weight.is_meta or tensors.is_fake(weight) or not weight.numel():
-        return True
-    least, most = weight.detach().aminmax()
-    peak = max(-least.item(), most.item())
-    if not peak < float("inf"):
-        peak = weight.detach().nan_to_num(0, 0, 0).abs().max().item()
+    peak = 0 if weight.is_meta or tensors.is_fake(weight) else magnitudes.peak(weight)
     return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
 
 

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -88,8 +87,7 @@ class _Comparer:
         self.bit_equal, self.ran_low = True, False
         self.batch_errors: list[float] = []
         self.converted_errors: list[float] = []
-        converted = copies.copy_model(root, share_memory=True).to(original.settings.dtype)
-        self._converted: Sandbox | None = Sandbox(converted)
+        self._converted: Sandbox | None = Sandbox(root, dtype=original.settings.dtype)
         self._method = method
 
     def add(self, sample: Sample) -> None:
@@ -120,7 +118,7 @@ class _Comparer:
         for kind, actual, wanted in ((OUTPUT, ours.outputs, fp32.outputs), (GRADIENT, ours.gradients, fp32.gradients)):
             for name in [name for name in wanted if name in actual and wanted[name].is_floating_point()]:
                 self._add(kind, name, actual[name], wanted[name])
-        self.batch_errors.append(_worst_output(ours, fp32))
+        self.batch_errors.append(statistics.worst_error(ours.outputs, fp32.outputs))
         self._add_converted(sample, fp32)
         self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
 
@@ -148,19 +146,12 @@ class _Comparer:
         except Exception:  # many models make float32 tensors of their own
             self._converted, self.converted_errors = None, []
         else:
-            self.converted_errors.append(_worst_output(outcome, fp32))
+            self.converted_errors.append(statistics.worst_error(outcome.outputs, fp32.outputs))
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
         with self._program.settings.block(previewing=True), Patch.FAST_PATH.applied(lambda _: False):
             yield
-
-
-def _worst_output(outcome: Outcome, fp32: Outcome) -> float:
-    wanted = {name: each for name, each in fp32.outputs.items() if each.is_floating_point()}
-    if not wanted.keys() <= outcome.outputs.keys():
-        return math.inf
-    return max((statistics.relative_error([(outcome.outputs[name], each)]) for name, each in wanted.items()), default=0)
 
 
 @contextlib.contextmanager

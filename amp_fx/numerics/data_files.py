@@ -12,14 +12,19 @@ from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError, first_line, suggestion
 
 
-def batch_for(program: torch.export.ExportedProgram, path: Path) -> Batch:
-    """The arguments in one file. Those that are no tensors keep the values of the program's example."""
-    found, (args, kwargs) = _read(path), program.example_inputs
+def batches_for(program: torch.export.ExportedProgram, paths: list[Path]) -> list[Batch]:
+    """One batch for each file. The arguments that are no tensors keep the values of the program's example."""
+    args, kwargs = program.example_inputs
     named = dict(zip(exports.argument_names(program.module())[: len(args)], args, strict=True)) | kwargs
-    keys = ["_".join(map(str, tensors.key_names(keys))) for keys, _ in tensors.tree_flatten_with_path(named)[0]]
-    leaves, tree = tensors.tree_flatten((args, kwargs))
+    keys = ["_".join(map(str, tensors.key_names(path))) for path, _ in tensors.tree_flatten_with_path(named)[0]]
+    return [_batch(program, keys, path) for path in paths]
+
+
+def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -> Batch:
+    found = _read(path)
+    leaves, tree = tensors.tree_flatten(program.example_inputs)
     wanted = {key: place for place, key in enumerate(keys) if isinstance(leaves[place], Tensor)}
-    for key in sorted(found.keys() - set(keys)):
+    if (key := min(found.keys() - set(keys), default=None)) is not None:
         raise ArgumentError(
             f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{suggestion(key, wanted)}"
         )
@@ -80,8 +85,8 @@ def _fits(given: Tensor, example: Tensor) -> bool:
 
 def _described(tensor: Tensor) -> str:
     def size(least: int | None, most: int | None) -> str:
-        return (
-            str(least) if least == most is not None else "any" if not (least or most) else f"{least or 1}..{most or ''}"
-        )
+        if least == most is not None:
+            return str(least)
+        return f"{least or 1}..{most or ''}" if least or most else "any"
 
     return f"{dtype_name(tensor.dtype)} of size [{', '.join(size(*sizes.limits(each)) for each in tensor.shape)}]"

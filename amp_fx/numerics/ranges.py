@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.numerics import boundaries, statistics
+from amp_fx.numerics import boundaries
 from amp_fx.runtime import context, eager
-from amp_fx.support import flops
+from amp_fx.support import flops, magnitudes
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.invocation import Invocation
 
@@ -30,7 +30,6 @@ class Site(NamedTuple):
 class Usage:
     """What is known of a site that computes in low precision."""
 
-    has_rule: bool
     flops: int = 0
 
 
@@ -148,7 +147,7 @@ class RangeWatch(tensors.TorchDispatchMode):
         if made and can_override:
             work: dict[torch.dtype, int] = {}
             flops.count(work, invocation, result)
-            self._findings.sites.setdefault(site, Usage(bool(self._ruled))).flops += sum(work.values())
+            self._findings.sites.setdefault(site, Usage()).flops += sum(work.values())
             self._recent[site] = self._recent.pop(site, None)
             self._producers[tensors.storage_id(made[0])] = site
         if made and (evidence := self._evidence(before, made[0])):
@@ -169,13 +168,13 @@ class RangeWatch(tensors.TorchDispatchMode):
             exact = exact.clamp(min=0)
         inherited = max(
             (
-                statistics.peak(each.clamp(min=0) if exact.min() >= 0 else each)
+                magnitudes.peak(each.clamp(min=0) if exact.min() >= 0 else each)
                 for each in invocation.tensors()
                 if each.dtype == self._low
             ),
             default=0,
         )
-        size = statistics.peak(exact)
+        size = magnitudes.peak(exact)
         if size <= self._limit or (inherited > self._limit and size <= torch.finfo(self._low).max):
             return ""
         return f"{'an input' if invocation.op is graphs.TO_COPY else 'its result'} reaches {size:.3g}{self._bound}"

@@ -63,14 +63,18 @@ def positional_count(function: Callable[..., object]) -> int:
 
 
 class Sandbox:
-    """`model` is the copy. Nothing that runs here reaches the original."""
+    """`model` is the copy, in `dtype` if one is given. Nothing that runs here reaches the original."""
 
-    def __init__(self, original: nn.Module, loss_fn: Callable[..., Tensor] | None = None) -> None:
+    def __init__(
+        self, original: nn.Module, loss_fn: Callable[..., Tensor] | None = None, dtype: torch.dtype | None = None
+    ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise ArgumentError(f"loss_fn must be a function of the model's result; got a {type(loss_fn).__name__}.")
         if any(map(nn.parameter.is_lazy, original.parameters())):
             raise ArgumentError("model has lazy parameters that have no values yet. Call it once first.")
         self.model, self._loss_fn = copies.copy_model(original), loss_fn
+        if dtype is not None:
+            self.model.to(dtype)
         boundaries.mark_in(self.model)
         originals = {name: holder[key] for name, holder, key in modules.tensor_slots(original)}
         self._restored = [(holder[key], originals[name]) for name, holder, key in modules.tensor_slots(self.model)]

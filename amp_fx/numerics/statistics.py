@@ -20,9 +20,12 @@ def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
     return _ratio(sum(difference for difference, _ in squares), sum(size for _, size in squares))
 
 
-def peak(values: Tensor) -> float:
-    """The largest finite magnitude."""
-    return values.abs().nan_to_num(0, 0, 0).max().item() if values.numel() else 0.0
+def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """The largest relative error of any floating tensor. One that is missing counts as infinite."""
+    wanted = {name: each for name, each in expected.items() if each.is_floating_point()}
+    if not wanted.keys() <= actual.keys():
+        return math.inf
+    return max((relative_error([(actual[name], each)]) for name, each in wanted.items()), default=0.0)
 
 
 def _ordinary(expected: Tensor) -> Tensor:
@@ -90,7 +93,5 @@ class Measure:
 
     def record(self) -> dict[str, str | float]:
         """The measure as plain data."""
-        numbers = ("error", "peak", "smallest", "underflow", "non_finite")
-        return {name: getattr(self, name) for name in ("name", "kind", "dtype", *numbers)} | {
-            "limit": torch.finfo(self.low).max
-        }
+        fields = ("name", "kind", "dtype", "error", "peak", "smallest", "underflow", "non_finite")
+        return {name: getattr(self, name) for name in fields} | {"limit": torch.finfo(self.low).max}

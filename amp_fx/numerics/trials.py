@@ -20,7 +20,7 @@ from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import eager
 from amp_fx.runtime.weights import Weights
-from amp_fx.support import copies, devices
+from amp_fx.support import copies, devices, magnitudes
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -107,11 +107,12 @@ class Trials:
 
     def in_other_dtype(self) -> "Trials | None":
         """The same trials in the other 16-bit dtype, if the device has that."""
-        settings, others = self._settings, copy.copy(self)
-        for dtype in set(devices.LOW_DTYPES).intersection(devices.supported_dtypes(settings.device)) - {settings.dtype}:
-            others._settings = replace(settings, dtype=dtype)
-            return others
-        return None
+        other = next(each for each in devices.LOW_DTYPES if each != self.dtype)
+        if other not in devices.supported_dtypes(self._settings.device):
+            return None
+        trials = copy.copy(self)
+        trials._settings = replace(self._settings, dtype=other)
+        return trials
 
     @property
     def dtype(self) -> torch.dtype:
@@ -156,14 +157,12 @@ def _error(outcome: Outcome, reference: Outcome) -> float:
     """The worst output, or the gradients as a whole, or a gradient that has mostly underflowed."""
     if outcome.outputs.keys() != reference.outputs.keys() or outcome.gradients.keys() != reference.gradients.keys():
         return math.inf
-    pairs = [(outcome.outputs[name], each) for name, each in reference.outputs.items() if each.is_floating_point()]
-    errors = [statistics.relative_error([pair]) for pair in pairs]
     gradients = [(outcome.gradients[name], each) for name, each in reference.gradients.items()]
-    errors.append(statistics.relative_error(gradients))
+    errors = [statistics.worst_error(outcome.outputs, reference.outputs), statistics.relative_error(gradients)]
     vanished = [pair for pair in gradients if torch.count_nonzero(pair[0]) < torch.count_nonzero(pair[1]) / 2]
     errors += [
         statistics.relative_error([pair])
         for pair in vanished
-        if statistics.peak(pair[0]) <= statistics.peak(pair[1]) * 2
+        if magnitudes.peak(pair[0]) <= magnitudes.peak(pair[1]) * 2
     ]
     return max(errors)

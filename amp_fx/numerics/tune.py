@@ -157,11 +157,8 @@ class _Search:
         if (trials := self._trials.in_other_dtype()) is None:
             return ""
         error = trials.score(self._base, validate=False).error
-        if (
-            not error <= max(reached, self._rtol)
-            or math.isinf(error)
-            or trials.watch(self._base, self._headroom).faults
-        ):
+        is_better = math.isfinite(error) and error <= max(reached, self._rtol)
+        if not is_better or trials.watch(self._base, self._headroom).faults:
             return ""
         return f" In {dtype_name(trials.dtype)}, the error is {error:.1e} with no such override: consider that dtype."
 
@@ -222,9 +219,7 @@ class _Search:
         """The groups with the most error for their work, until the rest together have no more than `allowed`."""
         floor = 1 + sum(usage.flops for usage in self._sites.values()) // 1000  # no override is quite free
         ranked = sorted(groups, key=lambda group: -(group.error**2) / (floor + self._cost(group.sites)))
-        needed = [
-            group for group in ranked if group.error > allowed
-        ]  # no choice among the others could do without these
+        needed = [group for group in ranked if group.error > allowed]  # whichever others are chosen
         rest = [group for group in ranked if group not in needed]
         while rest and (not needed or math.hypot(*(group.error for group in rest)) > allowed):
             needed.append(rest.pop(0))
@@ -289,9 +284,8 @@ class _Search:
             if site not in rules and usage.flops and any(each in chosen for each in above):
                 rules[site] = ("lower", "needs no fp32, unlike the module around it")
         policy = self._base
-        for site, (rule, why) in sorted(
-            rules.items(), key=lambda item: len(item[0].module) and item[0].module.count(".") + 1
-        ):
+        for site in sorted(rules, key=lambda each: len(each.module) and each.module.count(".") + 1):  # outermost first
+            rule, why = rules[site]
             whole = rule == "fp32" and self._is_whole_layer(site)
             policy = policy.override(
                 rule, modules=literal_pattern(site.module), ops=None if whole else site.operator, reason=why

@@ -73,8 +73,7 @@ def bytes_kept(graph: fx.Graph) -> dict[fx.Node, int]:
 
 
 def _can_remake(value: Value) -> bool:
-    decision = marks.decision_of(value.node)
-    writes_elsewhere = decision is not None and len(decision.writes) > _is_in_place(value)
+    writes_elsewhere = len(_written(value.node)) > _is_in_place(value)
     return value.is_cheap and not value.is_shared and (not writes_elsewhere or _updates_statistics(value.node))
 
 

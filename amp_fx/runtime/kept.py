@@ -38,7 +38,7 @@ class Kept:
 
 
 class KeptWeight:
-    """A weight, which is there anyway. `sample` covers it."""
+    """A weight, which is there anyway. It is held itself too, so that its id is not reused."""
 
     __slots__ = ("_own", "_sample", "_version", "_weight")
 

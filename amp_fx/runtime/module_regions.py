@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs, overlay
+from amp_fx.compat import dispatcher, graphs, modules, overlay
 from amp_fx.compat.overlay import ABSENT
 from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
@@ -43,9 +43,10 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
     """The rule for each module path that an override selects."""
     if not policy.overrides:
         return {}
-    modules = dict(model.named_modules(remove_duplicate=False))
-    traced, classes = _traced_classes(model), classes_in(model)
-    identities = {path: id(modules[path]) if path in modules else path for path in classes}
+    real = dict(model.named_modules(remove_duplicate=False))
+    traced = _traced_classes(model)
+    classes = _own_classes(model) | traced
+    identities = {path: id(real[path]) if path in real else path for path in classes}
     rules: dict[int | str, ModuleRule] = {}
     for index, override in enumerate(policy.overrides):
         for identity in map(identities.__getitem__, override.select(classes)):
@@ -55,7 +56,7 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
             else:
                 rules[identity] = ModuleRule(override.rule, index, before.scope)
     # A container such as ModuleList is never called, so its members stand for it.
-    containers = {path for path, module in modules.items() if path not in traced and not has_forward(module)}
+    containers = {path for path, module in real.items() if path not in traced and not has_forward(module)}
     for path in sorted(classes, key=len):
         parent = path.rpartition(".")[0]
         if path and parent in containers and (outer := rules.get(identities[parent])):
@@ -66,8 +67,11 @@ def select(policy: Policy, model: nn.Module) -> dict[str, ModuleRule]:
 
 def classes_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """The `class_names` of each module, by its path. Those that were traced away count too."""
-    own = {path: class_names(type(module)) for path, module in model.named_modules(remove_duplicate=False)}
-    return own | _traced_classes(model)
+    return _own_classes(model) | _traced_classes(model)
+
+
+def _own_classes(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    return {path: class_names(type(module)) for path, module in model.named_modules(remove_duplicate=False)}
 
 
 def _traced_classes(model: nn.Module) -> dict[str, tuple[str, ...]]:
@@ -94,13 +98,8 @@ def applied(overridden: Overridden) -> Iterator[None]:
 @functools.lru_cache(maxsize=1024)
 def _other_methods(cls: type) -> tuple[str, ...]:
     """Such as an autoencoder's `decode`. The classes above the one with `forward` are a framework's."""
-    names: list[str] = []
-    for each in cls.__mro__:
-        if not each.__module__.startswith("torch."):
-            names += [name for name in vars(each) if not name.startswith("_") and not hasattr(nn.Module, name)]
-        if "forward" in vars(each):
-            break
-    return tuple(name for name in dict.fromkeys(names) if inspect.isfunction(inspect.getattr_static(cls, name)))
+    last = next((place for place, each in enumerate(cls.__mro__) if "forward" in vars(each)), len(cls.__mro__))
+    return modules.public_methods(cls, cls.__mro__[: last + 1])
 
 
 def annotations(scope: Scope) -> dict[str, bool]:

@@ -35,10 +35,8 @@ def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
         memo: dict[int, object] = {
             id(each): like(each, value, each.requires_grad) for each, value in zip(originals, values, strict=True)
         }
-        whole = (
-            model,
-            [vars(each) for each in originals if _has_plain_attributes(each)],
-        )  # such as the scales of a quantised parameter
+        # A parameter's attributes, such as the scales of a quantised one, are copied with the model.
+        whole = (model, [vars(each) for each in originals if _has_plain_attributes(each)])
         with copying.set(model):
             try:
                 copied, attributes = copy.deepcopy(whole, memo.copy())
