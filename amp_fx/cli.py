@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch's, which the user of a command can do nothing about
             warnings.filterwarnings("default", module="amp_fx|__main__|runpy")
+            warnings.showwarning = _show_warning
             return options.run(options) or 0
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,6 +46,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).split()) if isinstance(error, AmpFxError) else first_line(error)
         print(f"amp-fx: error: {message}", file=sys.stderr)
         return 1
+
+
+def _show_warning(message: Warning | str, *origin: object, **named: object) -> None:
+    print(f"amp-fx: warning: {message}", file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):

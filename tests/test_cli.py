@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -113,6 +114,9 @@ def test_from_nan_to_a_file(overflowing, capsys):
         ({"input": np.ones((2, 7))}, "'input' is float64 of size [2, 7]. Expected float32 of size [any, 8]"),
         ({"input": np.ones((2, 8), "uint8")}, "'input' is uint8"),
         ({"input": np.array([{}])}, "'input' holds text or objects"),
+        ({"arr_0": np.ones((2, 8))}, "Save each array under its argument's name"),
+        ({"input": np.ones((0, 8))}, "'input' is empty"),
+        ({"input": np.full((2, 8), 1e300)}, "'input' has values beyond the range of float32"),
         (b"PK\x03\x04", "is truncated"),
     ],
 )
@@ -121,6 +125,16 @@ def test_data_that_does_not_fit(content, words, model, tmp_path, capsys):
     assert main(["compare", "in.pt2", "--data", "a.npz"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "a.npz" in line and words in line
+
+
+def test_data_that_the_model_refuses_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(nn.Embedding(4, 2).eval(), (torch.tensor([1, 2]),)), "in.pt2")
+    np.savez("good.npz", input=[0, 3]), np.savez("bad.npz", input=[0, 4])
+    with zipfile.ZipFile("good.npz", "a") as archive:
+        archive.writestr("__MACOSX/._input.npy", "x"), archive.writestr(".DS_Store", "x")
+    assert main(["tune", "in.pt2", "--data", "good.npz", "bad.npz", "-o", "policy.toml"]) == 1
+    assert capsys.readouterr().err.startswith("amp-fx: error: bad.npz does not fit the model. IndexError")
 
 
 def test_a_truncated_program(model, tmp_path, capsys):

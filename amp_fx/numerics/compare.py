@@ -93,9 +93,9 @@ class _Comparer:
     def add(self, sample: Sample) -> None:
         expected: dict[Key, Tensor] = {}
         with _watching(self._reference.model, lambda key, value: expected.__setitem__(key, value.detach().clone())):
-            fp32 = self._reference.run_fp32(self._model, sample, "batches")
+            fp32 = self._reference.run_fp32(self._model, sample)
         if any(each.isnan().any() for each in fp32.outputs.values()):
-            source.warn(f"The fp32 run itself gives NaN for batch {sample.number}. Those values are not measured.")
+            source.warn(f"The fp32 run itself gives NaN for {sample}. Those values are not measured.")
         try:
             autocast = self._reference.run(self._model, sample, self._eager_autocast())
         except RuntimeError:  # a policy can mend a model that plain autocast cannot run

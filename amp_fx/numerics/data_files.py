@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from amp_fx.compat import exports, graphs, sizes, tensors
-from amp_fx.support.batches import Batch
+from amp_fx.support.batches import Batch, FileBatch
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError, first_line, suggestion
+
+_NAME_THEM = " Save each array under its argument's name, as in numpy.savez(file, **arrays)."
 
 
 def batches_for(program: torch.export.ExportedProgram, paths: list[Path]) -> list[Batch]:
@@ -25,16 +27,16 @@ def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -
     leaves, tree = tensors.tree_flatten(program.example_inputs)
     wanted = {key: place for place, key in enumerate(keys) if isinstance(leaves[place], Tensor)}
     if (key := min(found.keys() - set(keys), default=None)) is not None:
-        raise ArgumentError(
-            f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{suggestion(key, wanted)}"
-        )
+        hint = _NAME_THEM if key.startswith("arr_") else suggestion(key.lower(), wanted)
+        raise ArgumentError(f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{hint}")
     traced, seen = exports.user_inputs(program), dict[str, tuple[str, int]]()
     for key, place in wanted.items():
         example = graphs.value_of(traced[place])
         if key not in found:
             raise ArgumentError(f"{path}: the key {key!r} is missing. Expected {_described(example)}.")
         if not _fits(found[key], example):
-            raise ArgumentError(f"{path}: the key {key!r} is {_described(found[key])}. Expected {_described(example)}.")
+            given = _described(found[key]) if found[key].numel() else "empty"
+            raise ArgumentError(f"{path}: the key {key!r} is {given}. Expected {_described(example)}.")
         for dim, (size, symbol) in enumerate(zip(found[key].shape, example.shape, strict=True)):
             other, same = seen.setdefault(str(symbol), (key, size))
             if same != size:
@@ -42,7 +44,9 @@ def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -
                     f"{path}: the key {key!r} has size {size} in dimension {dim}. Expected {same}, as in {other!r}."
                 )
         leaves[place] = found[key].to(leaves[place].device, example.dtype)
-    return Batch(*tensors.tree_unflatten(leaves, tree))
+        if not torch.equal(leaves[place].isinf().cpu(), found[key].isinf()):
+            raise ArgumentError(f"{path}: the key {key!r} has values beyond the range of {dtype_name(example.dtype)}.")
+    return FileBatch(*tensors.tree_unflatten(leaves, tree), path=path)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -54,7 +58,12 @@ def _read(path: Path) -> dict[str, Tensor]:
         if suffix == ".safetensors":
             return load(path.read_bytes())
         with numpy.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
-            return {key: _tensor(archive, key, path) for key in archive.files}
+            # An archiver may have added files of its own.
+            members = archive.zip.namelist() if archive.zip else []
+            names = [each for each in members if each.endswith(".npy") and "/._" not in f"/{each}"]
+            if members and not names:
+                raise ArgumentError(f"{path} holds no NumPy arrays.{_NAME_THEM}")
+            return {key: _tensor(archive, key, path) for key in (each.removesuffix(".npy") for each in names)}
     except ArgumentError:
         raise
     except OSError as error:
@@ -68,7 +77,10 @@ def _tensor(archive: numpy.lib.npyio.NpzFile, key: str, path: Path) -> Tensor:
         array = archive[key]
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     except (AttributeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{path}: the key {key!r} holds text or objects. Expected an array of numbers.") from error
+        hint = _NAME_THEM * key.startswith("arr_")
+        raise ArgumentError(
+            f"{path}: the key {key!r} holds text or objects. Expected numbers of up to 64 bits.{hint}"
+        ) from error
 
 
 def _fits(given: Tensor, example: Tensor) -> bool:

@@ -15,7 +15,7 @@ from amp_fx.compat.state import State
 from amp_fx.module.models import modules_named_by
 from amp_fx.numerics import boundaries
 from amp_fx.support import copies, results
-from amp_fx.support.batches import Batch
+from amp_fx.support.batches import Batch, FileBatch
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 
 
@@ -26,6 +26,10 @@ class Sample:
     batch: Batch
     given: object
     number: int
+    argument: str  # that it was given in
+
+    def __str__(self) -> str:
+        return str(self.batch.path) if isinstance(self.batch, FileBatch) else f"batch {self.number}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def samples(batches: object, argument: str) -> Iterator[Sample]:
     number = 0
     for number, given in enumerate(batches, 1):
         given = Batch((given,)).copy().args[0]  # an iterator may fill the same tensors again
-        yield Sample(Batch.of(given, argument), given, number)
+        yield Sample(Batch.of(given, argument), given, number, argument)
     if not number:
         raise ArgumentError(f"{argument} is empty. Pass at least one batch.")
 
@@ -102,23 +106,16 @@ class Sandbox:
             outputs = {name: each.detach().clone() for name, each in results.named(result).items()}
             return Outcome(result, outputs, self._gradients(result, sample, batch) if self._loss_fn else {})
 
-    def run_fp32(
-        self,
-        call: Callable[..., object],
-        sample: Sample,
-        argument: str,
-        around: contextlib.AbstractContextManager[object] | None = None,
-    ) -> Outcome:
+    def run_fp32(self, call: Callable[..., object], sample: Sample) -> Outcome:
         """The same with autocast off. If that fails, the batch is at fault."""
         try:
             with State.current().off().installed():
-                outcome = self.run(call, sample, around)
+                outcome = self.run(call, sample)
         except AmpFxError:
             raise
         except Exception as error:
-            raise ArgumentError(
-                f"{argument}: batch {sample.number} does not fit the model. {first_line(error)}"
-            ) from error
+            where = "" if isinstance(sample.batch, FileBatch) else f"{sample.argument}: "
+            raise ArgumentError(f"{where}{sample} does not fit the model. {first_line(error)}") from error
         if not outcome.outputs:
             raise ArgumentError(
                 f"model returns a {type(outcome.result).__name__}, in which no tensor can be found to measure. "

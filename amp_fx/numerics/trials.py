@@ -137,7 +137,7 @@ class Trials:
 
     def _reference(self, sample: Sample) -> Outcome:
         target = self.model if self._method is None else getattr(self.model, self._method)
-        return self._kept.get(sample.number) or self._sandbox.run_fp32(target, sample, "calibration_data")
+        return self._kept.get(sample.number) or self._sandbox.run_fp32(target, sample)
 
 
 def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
@@ -148,7 +148,7 @@ def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
     for name, value in values.items():
         if not value.isfinite().all():
             raise ArgumentError(
-                f"The fp32 run is itself not finite, in {name} for batch {sample.number} of calibration_data. "
+                f"The fp32 run is itself not finite, in {name} for {sample}. "
                 "No policy can mend that; check the data and the model."
             )
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -76,6 +77,13 @@ class Batch:
         """The same, for objects such as caches too."""
         memo = {id(each): _clone(each) for each in self.tensors()}
         return Batch(*copy.deepcopy((self.args, self.kwargs), memo))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileBatch(Batch):
+    """A batch that was read from a file, which errors then name."""
+
+    path: Path
 
 
 def _clone(tensor: Tensor) -> Tensor:
