@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat import dispatcher, tensors, tracers
 from amp_fx.runtime import context
 from amp_fx.support import devices
 
@@ -37,7 +37,7 @@ def autocast(
     return _Region(device, (device_type, dtype, enabled, cache_enabled))
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _device(named: str | torch.device | None) -> str:
     if named is not None:
@@ -46,7 +46,7 @@ def _device(named: str | torch.device | None) -> str:
     return devices.infer_device() if call is None else call.rulebook.device
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _has_autocast(device: str, enabled: bool) -> bool:
     if enabled and not torch.amp.is_autocast_available(device):
@@ -54,7 +54,7 @@ def _has_autocast(device: str, enabled: bool) -> bool:
     return torch.amp.is_autocast_available(device)
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _is_transformed() -> bool:
     return context.active.value is not None

@@ -14,7 +14,7 @@ import torch
 
 import amp_fx
 from amp_fx import demo
-from amp_fx.compat import exports
+from amp_fx.compat import programs
 from amp_fx.export import api, reference, torch_files
 from amp_fx.numerics import data_files, statistics
 from amp_fx.policy.files import built_in_names
@@ -104,7 +104,7 @@ def _convert(options: argparse.Namespace) -> None:
     mixed = _transform(program, options, keep_io_types=options.keep_io_types)
     if mixed.training:
         raise ArgumentError(f"{options.model} was exported in training mode. Call model.eval(), and export it again.")
-    shapes, frozen = exports.dynamic_shapes_of(program, mixed), amp_fx.freeze(mixed, compact=options.compact)
+    shapes, frozen = programs.dynamic_shapes_of(program, mixed), amp_fx.freeze(mixed, compact=options.compact)
     before = options.model.stat().st_size
     path = amp_fx.export(
         frozen, options.output, dynamic_shapes=shapes, format=options.format, check=not options.no_check
@@ -113,7 +113,7 @@ def _convert(options: argparse.Namespace) -> None:
     print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}")
     if not options.no_check:
         example = Batch(*program.example_inputs)
-        wide, ours = (reference.outcome(each, example) for each in (exports.module_of(program), frozen))
+        wide, ours = (reference.outcome(each, example) for each in (programs.module_of(program), frozen))
         print(f"Relative L2 error against fp32, on the example: {statistics.worst_error(ours, wide):.2e}.")
 
 

@@ -16,7 +16,7 @@ from torch import fx, nn
 from amp_fx.capture import idle_overrides, progress
 from amp_fx.capture.breaks import Breaks
 from amp_fx.capture.captured import Captured, Frame
-from amp_fx.compat import dispatcher, dynamo, graphs, guards, keys, mending, tensors
+from amp_fx.compat import dispatcher, dynamo, guards, keys, mending, tensors, tracers
 from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.compat.shortcuts import CompiledFrame
 from amp_fx.passes.sharing import Form
@@ -302,7 +302,7 @@ def _on_frame(frame: dynamo.Frame) -> dynamo.Outcome:
     if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
         return frame.run_eagerly()
     tracing = context.active.set(replace(call, handler=eager.under_dynamo(mending.break_graph)))
-    as_written = graphs.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
+    as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
     with dynamo.one_at_a_time(), tracing, as_written, progress.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)
 

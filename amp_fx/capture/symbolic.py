@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs, modules
+from amp_fx.compat import dispatcher, graphs, modules, tracers
 from amp_fx.compat.state import State
 from amp_fx.passes.lower import Lowered, Traced, lower
 from amp_fx.passes.regions import Site
@@ -124,13 +124,13 @@ def trace(
     tracer = _Tracer(names, model.forward if target is model else target)
     randomness = torch.get_rng_state()
     site, rulebook = Site(State.current(), grad=True), context.current().rulebook
-    with torch.inference_mode(False), torch.enable_grad(), graphs.watching_autograd_functions(_refuse):
+    with torch.inference_mode(False), torch.enable_grad(), tracers.watching_autograd_functions(_refuse):
         graph = tracer.trace(model)
     if not torch.equal(randomness, torch.get_rng_state()):
         raise NotImplementedError("it draws random numbers that a trace would fix")
     if any(isinstance(value, fx.Proxy) for module in model.modules() for value in modules.own_values(module)):
         raise NotImplementedError("it stores a result on a module")
-    graphs.forget_tracer(graph)
+    tracers.forget_tracer(graph)
     output, named = graph.output_node(), weights.by_name()
     if widens:
         with graph.inserting_before(output):

@@ -23,7 +23,7 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
-from amp_fx.compat import mending, state, tensors
+from amp_fx.compat import autograd, mending, state, tensors
 from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.compat.patches import DYNAMO_SETTINGS
 from amp_fx.compat.state import State
@@ -69,7 +69,7 @@ class Frame:
                 _same_autocast_afterwards(),
                 torch._dynamo.config.patch(settings),
                 tracing.patched(),
-                tensors.no_saved_tensor_hooks(),
+                autograd.no_saved_tensor_hooks(),
             ):
                 outcome = self._convert()
             if any(tracing.context_values.values()):

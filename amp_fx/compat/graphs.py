@@ -1,13 +1,11 @@
-"""The nodes and metadata that PyTorch's tracers put into FX graphs, and the tracers themselves."""
+"""The nodes and metadata that PyTorch's tracers put into FX graphs."""
 
-import contextlib
 import copy
 import functools
 import keyword
 import operator
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -15,8 +13,7 @@ import torch
 from torch import fx
 
 from amp_fx.compat import dispatcher, tensors
-from amp_fx.compat.dispatcher import Function, HigherOrderOp
-from amp_fx.compat.patches import Patch
+from amp_fx.compat.dispatcher import HigherOrderOp
 
 ENTER_AUTOCAST: Callable[..., Any] = torch.amp._enter_autocast
 EXIT_AUTOCAST: Callable[..., Any] = torch.amp._exit_autocast
@@ -38,8 +35,6 @@ TRACER_KEYS = {
 OUTCOME = "amp_fx.outcome"  # of a condition that a guard has decided
 DECIDES = "amp_fx.decides"  # on all that such a condition is computed from
 IS_ASSERT = "amp_fx.is_assert"  # on what Dynamo has made of an assert statement
-
-_watchers: dict[int, list[Callable[[type], None]]] = {}  # by thread
 
 
 def value_of(node: fx.Node) -> Any:
@@ -149,58 +144,9 @@ def plain_codegen(graph: fx.Graph) -> bool:
     return type(graph._codegen) is fx.graph.CodeGen
 
 
-def trace_aten(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
-    """The aten operators that `function` calls on fake `inputs`, with composite ones left whole."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(function, pre_dispatch=True)(*inputs)
-
-
-def traced_below_autocast() -> bool:
-    """Whether `torch.jit.trace` or `make_fx` is recording, both of which see casts as operators."""
-    return torch._C._is_tracing() or (torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None)
-
-
-@contextlib.contextmanager
-def cuda_regions_as_written() -> Iterator[None]:
-    """Keep `torch.autocast("cuda")` from switching itself off on a host that has no GPU."""
-    with contextlib.ExitStack() as patches:
-        if not torch.cuda.is_available():
-            patches.enter_context(Patch.CUDA_AVAILABLE.applied(lambda _: lambda: False))
-            patches.enter_context(Patch.CUDA_BFLOAT16.applied(lambda _: lambda *args, **kwargs: True))
-        yield
-
-
-@contextlib.contextmanager
-def watching_autograd_functions(seen: Callable[[type], None]) -> Iterator[None]:
-    """Tell `seen` of each autograd function that this thread applies."""
-
-    def watched(original: Any) -> object:
-        def apply(function: type, *args: object, **kwargs: object) -> object:
-            for watcher in _watchers.get(threading.get_ident(), ()):
-                watcher(function)
-            return original.__get__(None, function)(*args, **kwargs)
-
-        return classmethod(apply)
-
-    watchers = _watchers.setdefault(threading.get_ident(), [])
-    watchers.append(seen)
-    try:
-        with Patch.AUTOGRAD_FUNCTION.applied(watched):
-            yield
-    finally:
-        watchers.pop()
-
-
 def mark_static(tensor: torch.Tensor) -> None:
     """Say that `tensor` keeps its address, so that CUDA graphs need not copy it. This can be a node."""
     tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
-
-
-def constant_when_traced(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without loading Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def is_erased(node: fx.Node) -> bool:
@@ -246,30 +192,6 @@ def note_replacement(node: fx.Node, result: object) -> None:
 def replacement_of(node: fx.Node) -> Any:
     """What `note_replacement` has noted, or None."""
     return node.meta.get("amp_fx.replaced_by")
-
-
-def users_compiler() -> Any:
-    """The callback of the user's `torch.compile`, if one is running. Only for frames that it skips."""
-    callback = torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    return callback if callback and not hasattr(callback, "is_amp_fx") else None
-
-
-dispatcher.untraced(users_compiler, callees=False)
-
-
-def forget_tracer(graph: fx.Graph) -> None:
-    """Otherwise a pickled module of this graph would be traced again by the same class when it is loaded."""
-    graph._tracer_cls = None
-
-
-def compiler_for(*args: Any, **kwargs: Any) -> Any:
-    """What `users_compiler` gives inside a `torch.compile` with these arguments."""
-    return torch.compile(torch.nn.Identity(), *args, **kwargs).dynamo_ctx.callback  # type: ignore[attr-defined]
-
-
-def break_here(reason: str) -> None:
-    """End the graph that Dynamo is tracing."""
-    torch._dynamo.graph_break(msg=reason)
 
 
 class LazyGraphModule(fx.GraphModule):

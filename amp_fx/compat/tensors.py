@@ -24,6 +24,8 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
+from amp_fx.compat import autograd
+
 __all__ = [
     "KeyPath",
     "TorchDispatchMode",
@@ -37,7 +39,6 @@ __all__ = [
     "tree_unflatten",
 ]
 
-SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 _C: Any = torch._C
 
@@ -118,18 +119,6 @@ def share_memory(value: object, tensor: Tensor) -> bool:
     return isinstance(value, Tensor) and storage_id(value) == storage_id(tensor) != 0
 
 
-def leaves_behind(*outputs: Tensor) -> list[Tensor]:
-    """The tensors whose `grad` a backward pass from `outputs` would add to."""
-    seen: set[Any] = set()
-    pending = [each.grad_fn for each in outputs]
-    while pending:
-        if (node := pending.pop()) not in seen and node is not None:
-            seen.add(node)
-            pending += [successor for successor, _ in node.next_functions]
-    reached = [node.variable for node in seen if isinstance(node, _C._functions.AccumulateGrad)]
-    return reached + [each for each in outputs if each.is_leaf]
-
-
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` lives inside `vmap`, `grad` or another `torch.func` transform."""
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -193,58 +182,18 @@ def cpp_dispatcher() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def no_saved_tensor_hooks() -> Iterator[None]:
-    """Hide what happens inside from the caller's saved-tensor hooks."""
-    stack = []
-    while (hooks := saved_tensor_hooks()) is not None:
-        stack.append(hooks)
-        pop_saved_tensor_hooks()
-    try:
-        yield
-    finally:
-        for hooks in reversed(stack):
-            push_saved_tensor_hooks(*hooks)
-
-
-@contextmanager
 def no_modes() -> Iterator[None]:
     """Hide what happens inside from the caller's tracers, modes and hooks."""
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     script_tracer = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:
-        with _disable_current_modes(), no_saved_tensor_hooks():
+        with _disable_current_modes(), autograd.no_saved_tensor_hooks():
             yield
     finally:
         _C._set_tracing_state(script_tracer)
         for mode in reversed(modes):
             _C._push_on_torch_function_stack(mode)
-
-
-def as_non_leaf(tensor: Tensor) -> Tensor:
-    """Give a fresh tensor a history, in place, so that it requires grad and can still be written to."""
-    with torch.enable_grad():
-        return _Identity.apply(tensor, tensor.new_empty((), dtype=torch.float32).requires_grad_())
-
-
-class _Identity(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
-        ctx.mark_dirty(tensor)
-        return tensor
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether `tensor` is dense, of no subclass, and can have no tangent."""
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and torch.autograd.forward_ad._current_level < 0
-
-
-def with_history_of(source: Tensor, values: Tensor) -> Tensor:
-    """A tensor in the memory of `values`, whose gradient goes to `source`, in the dtype of that."""
-    made = torch.ops.aten._unsafe_view.default(source, source.shape)  # which autograd does not take for a view
-    made.data = values
-    return made
 
 
 def is_in_parameter(tensor: Tensor) -> bool:
@@ -262,17 +211,4 @@ def weak_memory(tensor: Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def backward_pass() -> int | None:
-    """A number for the backward pass that this thread is running, if any."""
-    return None if (number := _C._current_graph_task_id()) < 0 else number
-
-
-def saved_tensor_hooks() -> SavedTensorHooks | None:
-    """The pair that is in force."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)
-
-
-allows_saved_tensor_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
-push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 assert_later: Callable[[Tensor, str], None] = torch._assert_async

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy
 import torch
 
-from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.compat import graphs, programs, sizes, tensors
 from amp_fx.export import onnx_names
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import one_dtype
@@ -38,12 +38,12 @@ def write(trace: Trace, path: Path) -> None:
     import onnx
 
     program = trace.exported
-    with exports.following_outputs(program):  # only now, since this changes bits that the tracing has compared
+    with programs.following_outputs(program):  # only now, since this changes bits that the tracing has compared
         one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
-    exports.drop_provenance(program)
+    programs.drop_provenance(program)
     _warn_of_size_limits(program)
     opset = _BFLOAT16_OPSET if _has_bfloat16(program) else None
-    with warnings.catch_warnings(action="ignore"), exports.quiet_logs():
+    with warnings.catch_warnings(action="ignore"), programs.quiet_logs():
         exported = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert exported is not None
     for node in exported.model.graph:
@@ -98,8 +98,8 @@ def _array(tensor: torch.Tensor) -> numpy.ndarray:
 
 
 def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:
-    limits = [node.meta[exports.AT_LEAST_TWO] for node in program.graph.nodes if exports.AT_LEAST_TWO in node.meta]
-    for node in exports.user_inputs(program):
+    limits = [node.meta[programs.AT_LEAST_TWO] for node in program.graph.nodes if programs.AT_LEAST_TWO in node.meta]
+    for node in programs.user_inputs(program):
         for dim, (least, most) in enumerate(map(sizes.limits, getattr(graphs.value_of(node), "shape", ()))):
             bounds = [(words, each) for words, each in (("least", least), ("most", most)) if each and least != most]
             limits += [f"{node.name} must have size at {words} {each} in dimension {dim}" for words, each in bounds]

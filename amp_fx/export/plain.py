@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs, modules, tensors
+from amp_fx.compat import graphs, modules, programs, tensors
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import checks
 
@@ -58,7 +58,7 @@ def _arguments(
         for node, leaf in zip(flat, leaves, strict=True)
     ]
     args, kwargs = tensors.tree_unflatten(traced, tree)
-    names = exports.argument_names(unlifted)
+    names = programs.argument_names(unlifted)
     given = (
         [_placeholder(graph, name) for name in names[: len(args)]],
         {name: _placeholder(graph, name) for name in kwargs},

@@ -6,7 +6,7 @@ import operator
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import dispatcher, exports, graphs
+from amp_fx.compat import dispatcher, graphs, programs
 from amp_fx.passes import checks, marks
 from amp_fx.policy.settings import Settings
 
@@ -40,7 +40,9 @@ def anchor_to_inputs(module: fx.GraphModule) -> None:
         is_loose, results = follows.isdisjoint(node.all_input_nodes), graphs.tensors_of(node)
         operands = [each for each in node.all_input_nodes if isinstance(graphs.value_of(each), Tensor)]
         with graph.inserting_before(node):
-            if results and (node.kwargs.get("device") or (is_loose and not operands and exports.takes(node, "device"))):
+            if results and (
+                node.kwargs.get("device") or (is_loose and not operands and programs.takes(node, "device"))
+            ):
                 node.update_kwarg("device", device_node(results[0].device))
             elif is_loose and operands:
                 place: dict[str, fx.node.Argument] = {"device": device_node(graphs.value_of(operands[0]).device)}
@@ -86,6 +88,6 @@ def check_modes(module: fx.GraphModule, settings: Settings) -> None:
         if casts_alike and sites:
             holds |= checker.call(torch.get_autocast_dtype, device) == settings.dtype
         checker.require(holds, "This graph has its own precisions, which autocast would change. Call it outside.")
-        if module.training and any(map(exports.is_in_training_mode, graphs.all_nodes(module))):
+        if module.training and any(map(programs.is_in_training_mode, graphs.all_nodes(module))):
             training = checker.create_proxy("get_attr", "training", (), {})
             checker.require(training, "This graph was made in training mode. Make another after model.eval().")

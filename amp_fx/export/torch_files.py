@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_fx.compat import exports, graphs
+from amp_fx.compat import graphs, programs
 from amp_fx.compat.dispatcher import Op
 from amp_fx.export import gradients, plain
 from amp_fx.export.tracing import Trace
@@ -25,9 +25,9 @@ def write_pt2(trace: Trace, path: Path) -> None:
     for name in (*program.state_dict, *program.constants):
         if re.search(r'["\\\n\r]', name):  # loading would write it into Python code, unescaped
             raise AmpFxError(f'The pt2 format cannot hold the name {name!r}. Rename it, or use format="python".')
-    exports.require_dtypes(program)
-    exports.drop_unread_weights(program)
-    exports.drop_provenance(program)
+    programs.require_dtypes(program)
+    programs.drop_unread_weights(program)
+    programs.drop_provenance(program)
     with _Patient(path) as file:
         torch.export.save(program, file)
 
@@ -69,7 +69,7 @@ def load_torchscript(trace: Trace, path: Path) -> Callable[..., object]:
 def read_pt2(path: Path) -> torch.export.ExportedProgram:
     """Load a program. This unpickles, so the file must come from a trusted source."""
     try:
-        with path.open("rb") as file, exports.quiet_logs(), exports.reading_any_container():
+        with path.open("rb") as file, programs.quiet_logs(), programs.reading_any_container():
             if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
                 raise ArgumentError(f"{path} is truncated: its archive has no end. Copy or export it again.")
             file.seek(0)
@@ -103,7 +103,7 @@ def write_torchscript(trace: Trace, path: Path) -> None:
         if name := graphs.higher_order_name(node):
             raise AmpFxError(f"The torchscript format cannot hold the operator {name}. Export to .pt2 instead.")
         if isinstance(node.target, Op):
-            exports.make_scriptable(node)
+            programs.make_scriptable(node)
         elif node.op == "placeholder":
             node.type = _annotation(graphs.value_of(node))
     module.recompile()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.capture.exporting import Recording
-from amp_fx.compat import exports, graphs, modules, sizes, tensors
+from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
 from amp_fx.export import caches, reference, unit_sizes
 from amp_fx.export.caches import Decoding
 from amp_fx.export.reference import Reference
@@ -159,7 +159,7 @@ def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> 
         if one.shape[dim] != two.shape[dim]
     }
     for index, dim in tried:  # such as that of the mask, which covers both the cache and the new tokens
-        exports.forget_least_size(exported, graphs.value_of(exports.user_inputs(exported)[index]).shape[dim])
+        programs.forget_least_size(exported, graphs.value_of(programs.user_inputs(exported)[index]).shape[dim])
     for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
         if not unit_sizes.agrees(exported, model, decoding.example(*lengths)):
             raise AmpFxError(

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.compat import graphs, programs, sizes, tensors
 from amp_fx.export import reference
 from amp_fx.export.reference import Reference
 from amp_fx.support import results
@@ -21,7 +21,7 @@ def checked(
     exported: torch.export.ExportedProgram, model: Reference, example: Batch, tried: Container[tuple[int, int]] = ()
 ) -> torch.export.ExportedProgram:
     """`exported`, with a check for each size at whose value 1 it would be wrong, but for those `tried` elsewhere."""
-    inputs = exports.user_inputs(exported)
+    inputs = programs.user_inputs(exported)
     places: dict[str, list[tuple[int, int]]] = {}  # the inputs and dimensions that have each size
     for index, node in enumerate(inputs):
         for dim, size in enumerate(getattr(graphs.value_of(node), "shape", ())):
@@ -33,7 +33,7 @@ def checked(
             leaves[index] = leaves[index].narrow(dim, 0, 1).contiguous()
         if not agrees(exported, model, Batch(*tensors.tree_unflatten(leaves, tree)), may_raise=True):
             index, dim = same_size[0]
-            exports.require_at_least_two(exported, inputs[index], dim)
+            programs.require_at_least_two(exported, inputs[index], dim)
     return exported
 
 

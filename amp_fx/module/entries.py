@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import dispatcher, graphs, modules, tensors
+from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
 from amp_fx.compat.overlay import ABSENT
 from amp_fx.module import methods
 from amp_fx.module.links import LINK, link_of
@@ -76,12 +76,12 @@ def _enter(module: nn.Module, name: str, own: Method | None, /, *args: object, *
             return inner(*args, **kwargs)
         if _is_strict_export():
             return _in_regions(module, name, inner, args, kwargs)
-        graphs.break_here("an applied model captures its own graphs; compile it by itself")
-    start = _start(module, name, inner, args, kwargs, graphs.users_compiler())
+        tracers.break_here("an applied model captures its own graphs; compile it by itself")
+    start = _start(module, name, inner, args, kwargs, tracers.users_compiler())
     return inner(*args, **kwargs) if start is None else start()
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _is_running(keys: tuple[int, ...]) -> bool:
     call = context.active.value
@@ -124,7 +124,7 @@ def call_with_hooks(module: nn.Module, /, *args: object, **kwargs: object) -> ob
     """Takes the place of `Module.__call__`, so that hooks run under the policy too, as they would under autocast."""
     if (
         not torch.compiler.is_dynamo_compiling()
-        and (start := _start_hooks(module, graphs.users_compiler())) is not None
+        and (start := _start_hooks(module, tracers.users_compiler())) is not None
     ):
         return start(Batch(args, kwargs))
     return modules.hooked_forward(module)(*args, **kwargs)
@@ -151,7 +151,7 @@ def _start_hooks(module: nn.Module, compiler: object) -> Callable[[Batch], objec
 # A strict `torch.export` allows no graph break, so there the policy is written as autocast regions.
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _is_strict_export() -> bool:
     return torch.compiler.is_exporting()
@@ -169,7 +169,7 @@ def _in_regions(
         return inner(*args, **kwargs)
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _regions_for(
     key: int, module_id: int, name: str

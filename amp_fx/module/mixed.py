@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import dispatcher, exports, graphs, modules
+from amp_fx.compat import dispatcher, exports, graphs, modules, tracers
 from amp_fx.module import methods, storage
 from amp_fx.module.links import application_of
 from amp_fx.module.models import Function
@@ -122,7 +122,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     def compile(self, *args: object, **kwargs: object) -> None:
         """Compile in place. Unlike `torch.compile(mixed)`, this also reaches methods such as `generate`."""
-        self._amp_fx.compile(graphs.compiler_for(*args, **kwargs))
+        self._amp_fx.compile(tracers.compiler_for(*args, **kwargs))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         self._owner().apply(fn)
@@ -237,8 +237,8 @@ def _forward_like(function: Callable[..., object]) -> Callable[..., object]:
 
     def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
-            graphs.break_here("a transformed module captures its own graphs; compile it by itself")
-        return self._amp_fx.call(args, kwargs, graphs.users_compiler())
+            tracers.break_here("a transformed module captures its own graphs; compile it by itself")
+        return self._amp_fx.call(args, kwargs, tracers.users_compiler())
 
     if (signature := modules.signature_of(function)) is not None:
         name = "self_" if "self" in signature.parameters else "self"

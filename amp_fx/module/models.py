@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from amp_fx.compat import exports, graphs, modules
+from amp_fx.compat import graphs, modules, programs
 from amp_fx.passes import regions
 from amp_fx.support.errors import ArgumentError
 
@@ -76,7 +76,7 @@ def _rebound(function: types.FunctionType, values: dict[str, nn.Module]) -> Call
 def as_module(model: Model) -> tuple[nn.Module, str | None]:
     """The module behind what the user passed, and the name of the method if it was one."""
     if isinstance(model, torch.export.ExportedProgram):
-        return exports.module_of(model), None
+        return programs.module_of(model), None
     if graphs.has_own_graph(model):
         regions.resolve(model.graph.nodes, regions.Site.current())  # raises for unbalanced markers
     if isinstance(model, nn.Module):

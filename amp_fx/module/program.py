@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture import breaks
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat import autograd, dispatcher, graphs, tensors
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
 from amp_fx.module.io_types import IoTypes
@@ -221,7 +221,7 @@ class Program:
         if self.example is None and not (part and part.path):
             leaves = tensors.tree_leaves((batch.args, batch.kwargs))
             if all(isinstance(each, Tensor | bool | int | float | str | None) for each in leaves):
-                with tensors.no_saved_tensor_hooks():
+                with autograd.no_saved_tensor_hooks():
                     self.example = batch.copy()
 
     def finish(self, result: object) -> object:

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from amp_fx.capture import exporting
-from amp_fx.compat import dispatcher, exports, tensors
+from amp_fx.compat import autograd, dispatcher, exports
 from amp_fx.module import methods
 from amp_fx.module.io_types import Dtypes
 from amp_fx.module.program import Part, Program
@@ -115,6 +115,10 @@ def _with_io_types(
 def run_on_copy(program: Program, batch: Batch) -> Program:
     """Make a call for real, on a copy of everything. Returns the copy, with what it has captured."""
     twin = program.for_copy(copies.copy_model(program.model))
-    with copies.same_randomness(), tensors.no_saved_tensor_hooks(), program.settings.state(previewing=True).installed():
+    with (
+        copies.same_randomness(),
+        autograd.no_saved_tensor_hooks(),
+        program.settings.state(previewing=True).installed(),
+    ):
         Guarded().call(twin, batch.deep_copy())
     return twin

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from amp_fx.compat import dispatcher, exports, graphs, keys, tensors
+from amp_fx.compat import dispatcher, exports, graphs, keys, tensors, tracers
 from amp_fx.module.edited import Edited
 from amp_fx.module.program import Part, Program, refuse_proxies
 from amp_fx.module.routes import Eager, Exported, Guarded, Route
@@ -33,7 +33,7 @@ class Transformation:
             return self.edited
         if exports.is_tracing():
             return self._route if isinstance(self._route, Exported) else Exported()
-        if graphs.traced_below_autocast() or tensors.in_func_transform():  # these need to see each operator
+        if tracers.traced_below_autocast() or tensors.in_func_transform():  # these need to see each operator
             return Eager(Showing.ORIGINAL_DTYPES)
         is_default = isinstance(self._route, Guarded) or not self.program.settings.capture
         return Guarded(compiler) if compiler and is_default else self._route

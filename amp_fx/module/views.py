@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from amp_fx.capture import symbolic
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import dispatcher, graphs, modules, tensors
+from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.module import routes
 from amp_fx.module.program import Program
@@ -117,7 +117,7 @@ def _constants(lowered: Lowered, weights: Weights) -> list[object] | None:
 def _trace(program: Program) -> tuple[View, Lowered]:
     scratch = program.variant(weights=Weights(symbolic.scratch_copy(program.model)))
     running = scratch.running(previewing=True, handler=eager.under_tracer)
-    with copies.same_randomness(), graphs.cuda_regions_as_written(), running:
+    with copies.same_randomness(), tracers.cuda_regions_as_written(), running:
         signature, widens = inspect.signature(program.forward), program.settings.keep_io_types
         lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, program.weights, widens)
     return View(lowered.graph, holder, can_run=True, modes=modules.training_flags(program.model)), lowered

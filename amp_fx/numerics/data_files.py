@@ -6,7 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from amp_fx.compat import exports, graphs, sizes, tensors
+from amp_fx.compat import graphs, programs, sizes, tensors
 from amp_fx.support.batches import Batch, FileBatch
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError, first_line, suggestion
@@ -17,7 +17,7 @@ _NAME_THEM = " Save each array under its argument's name, as in numpy.savez(file
 def batches_for(program: torch.export.ExportedProgram, paths: list[Path]) -> list[Batch]:
     """One batch for each file. The arguments that are no tensors keep the values of the program's example."""
     args, kwargs = program.example_inputs
-    named = dict(zip(exports.argument_names(program.module())[: len(args)], args, strict=True)) | kwargs
+    named = dict(zip(programs.argument_names(program.module())[: len(args)], args, strict=True)) | kwargs
     keys = ["_".join(map(str, tensors.key_names(path))) for path, _ in tensors.tree_flatten_with_path(named)[0]]
     return [_batch(program, keys, path) for path in paths]
 
@@ -29,7 +29,7 @@ def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -
     if (key := min(found.keys() - set(keys), default=None)) is not None:
         hint = _NAME_THEM if key.startswith("arr_") else suggestion(key.lower(), wanted)
         raise ArgumentError(f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{hint}")
-    traced, seen = exports.user_inputs(program), dict[str, tuple[str, int]]()
+    traced, seen = programs.user_inputs(program), dict[str, tuple[str, int]]()
     for key, place in wanted.items():
         example = graphs.value_of(traced[place])
         if key not in found:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import modules, tensors
+from amp_fx.compat import autograd, modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module.models import modules_named_by
 from amp_fx.numerics import boundaries
@@ -139,7 +139,7 @@ class Sandbox:
         named |= {f"input {i}": each for i, each in enumerate(batch.tensors())}
         wanted = {name: each for name, each in named.items() if each.requires_grad and each.is_leaf}
         # The loss may also reach tensors of the user's own, whose gradients must stay as they are.
-        before = {each: each.grad for each in (*wanted.values(), *tensors.leaves_behind(loss))}
+        before = {each: each.grad for each in (*wanted.values(), *autograd.leaves_behind(loss))}
         try:
             for each in before:
                 each.grad = None

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat import dispatcher, graphs, tensors, tracers
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import probe
 from amp_fx.passes.regions import Site
@@ -41,7 +41,7 @@ def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
             with torch.enable_grad():  # aliases, since the tracer tells its inputs apart by identity
                 aliases = tensors.tree_map_only(torch.Tensor, lambda each: each.view_as(each), values)
             with prober.at(site):
-                return graphs.trace_aten(run, aliases)
+                return tracers.trace_aten(run, aliases)
 
     try:
         with tensors.cpp_dispatcher():

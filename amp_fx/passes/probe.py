@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat import autograd, dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Site
 from amp_fx.policy import rules
@@ -177,7 +177,7 @@ def concrete_copy(value: object, requires_grad: bool | None = None) -> object:
         copy = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
         # Not a leaf, since the node may write to it.
         is_tracked = value.requires_grad if requires_grad is None else requires_grad and value.is_floating_point()
-        return tensors.as_non_leaf(copy) if is_tracked else copy
+        return autograd.as_non_leaf(copy) if is_tracked else copy
 
 
 class _OperatorLog(tensors.TorchDispatchMode):

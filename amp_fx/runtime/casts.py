@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import tensors
+from amp_fx.compat import autograd, tensors
 from amp_fx.compat.dispatcher import Function
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
@@ -53,7 +53,9 @@ def reuse_cast(source: Tensor, converted: Tensor) -> Tensor:
 
 def reuse_own_cast(source: Tensor, converted: Tensor) -> Tensor:
     """The same with no Python in backward, for a cast that nobody else can write to."""
-    return tensors.with_history_of(source, converted) if tensors.is_ordinary(source) else reuse_cast(source, converted)
+    return (
+        autograd.with_history_of(source, converted) if autograd.is_ordinary(source) else reuse_cast(source, converted)
+    )
 
 
 @_one_node

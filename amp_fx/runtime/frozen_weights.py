@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
+from amp_fx.compat import autograd, dispatcher, modules, switches, tensors, tracers
 from amp_fx.compat.overlay import Overlay
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
@@ -170,7 +170,7 @@ class FrozenWeights(Weights, WeightCasts):
         recorded = (
             [each for each in results.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
         )
-        if not recorded or not all(map(copies.is_stand_in, tensors.leaves_behind(*recorded))):
+        if not recorded or not all(map(copies.is_stand_in, autograd.leaves_behind(*recorded))):
             return result
         return results.mapped(result, Tensor.detach)
 
@@ -198,7 +198,7 @@ class FrozenWeights(Weights, WeightCasts):
             if own is None:  # a view of a stand-in
                 view = narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset())
                 return _tracked(laid_out_like_a_cast(view), weight.requires_grad and torch.is_grad_enabled())
-        elif own is None or dtype.itemsize > own.dtype.itemsize or graphs.traced_below_autocast():
+        elif own is None or dtype.itemsize > own.dtype.itemsize or tracers.traced_below_autocast():
             return weight.to(dtype)  # a tracer must see the cast, and no weight is kept in more room
         cast = own.stored if own.is_narrowed else super().get(own.stored, dtype)
         return _tracked(cast, weight.requires_grad and not torch.is_inference_mode_enabled())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from amp_fx.compat import tensors
+from amp_fx.compat import autograd, tensors
 from amp_fx.support.errors import AmpFxError
 
 _RUNS, _RUN = 4, 8  # in the sample of a weight. Each run is a wait for memory, however long it is.
@@ -20,7 +20,7 @@ class Kept:
 
     __slots__ = ("_held", "_unpack", "_version")
 
-    def __init__(self, tensor: Tensor, hooks: tensors.SavedTensorHooks | None) -> None:
+    def __init__(self, tensor: Tensor, hooks: autograd.SavedTensorHooks | None) -> None:
         self._version, self._unpack = tensors.version(tensor), hooks and hooks[1]
         self._held = hooks[0](tensor.detach()) if hooks else tensor.detach()  # or a result would hold its own history
 
@@ -68,7 +68,7 @@ class _Sample:
 
     def check(self) -> None:
         """Raise if any has changed. This is done once in each backward pass."""
-        if (current := tensors.backward_pass()) is not None and current == self._checked_in:
+        if (current := autograd.backward_pass()) is not None and current == self._checked_in:
             return
         if not all(each.untyped_storage().nbytes() for views, _ in self._groups for each in views):
             return  # FSDP has yet to gather some of them again

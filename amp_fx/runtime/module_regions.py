@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs, modules, overlay
+from amp_fx.compat import dispatcher, graphs, modules, overlay, tracers
 from amp_fx.compat.overlay import ABSENT
 from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
@@ -172,7 +172,7 @@ def call_in(region: Region, method: Callable[..., object], /, *args: object, **k
     return _in_region(region, method, args, kwargs)
 
 
-@graphs.constant_when_traced
+@tracers.constant_when_traced
 @dispatcher.untraced
 def _region_of(module_id: int, is_forward: bool) -> Region | None:
     if (found := (in_force.value or {}).get(module_id)) is None:
