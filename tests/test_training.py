@@ -196,6 +196,27 @@ def test_an_activation_with_several_uses_is_converted_and_stored_once():
     assert len(storages) == 1 and result[0].requires_grad
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_several_gradients_for_one_shared_cast_add_up_in_its_dtype(recompute):
+    def losses(m, x):
+        h = m.fc(x)
+        return F.mse_loss(h, x) + F.triplet_margin_loss(h, x, -x) + F.cosine_embedding_loss(h, x, x[:, 0].sign())
+
+    def product(m, x):
+        h = m.fc(x).float().tanh()
+        return m.a(h) * m.b(h)
+
+    def second_derivatives(run):
+        first = torch.autograd.grad(run(x).float().square().sum(), weights, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), weights)
+
+    x = torch.randn(128, 32)
+    check(Model(losses, fc=nn.Linear(32, 32)), x, recompute=recompute)
+    model = Model(product, **{name: nn.Linear(32, 32) for name in ("fc", "a", "b")})
+    weights = list(model.parameters())
+    assert_same(second_derivatives(transform(model, x, recompute=recompute)), second_derivatives(eager(model)))
+
+
 def test_a_write_through_an_alias_ends_the_sharing():
     def forward(m, x):
         h = x * m.q.bias

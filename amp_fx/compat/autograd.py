@@ -60,7 +60,7 @@ def with_history_of(source: Tensor, values: Tensor) -> Tensor:
     """A tensor in the memory of `values`, whose gradient goes to `source`, in the dtype of that."""
     made = torch.ops.aten._unsafe_view.default(source, source.shape)  # which autograd does not take for a view
     made.data = values
-    return made
+    return made[...]  # several gradients for it must add up here, in its own dtype
 
 
 def backward_pass() -> int | None:
