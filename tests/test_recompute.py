@@ -187,6 +187,17 @@ def test_a_write_between_two_backward_passes_is_seen_and_a_nan_is_no_write():
         loss.backward()
 
 
+def test_a_weight_that_this_backward_pass_does_not_need_may_be_written_to():
+    def step(run, model):
+        first, second = run(X)
+        first.sum().backward()
+        torch.optim.Adam(model.a.parameters(), fused=True).step()
+        return backward(second.sum(), model)
+
+    heads = {name: nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)) for name in "ab"}
+    assert_same(*(step(*each) for each in both(Model(lambda m, x: (m.a(x), m.b(x)), **heads))))
+
+
 def test_nothing_is_held_after_backward_or_after_an_error():
     def body(m, x):
         return m.fc(F.gelu(m.fc(x)))[x[:, 0].long()]

@@ -49,7 +49,7 @@ class KeptWeight:
         """The weight, provided that it is as it was."""
         if tensors.version(self._weight) != self._version:
             raise AmpFxError(_WRITTEN_WEIGHT)
-        self._sample.check()
+        self._sample.check(self._weight)
         return self._weight
 
 
@@ -57,27 +57,32 @@ class _Sample:
     """Some values of each of these weights, since `.data` and fused optimizers write without a new version."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        alike: dict[object, list[Tensor]] = {}
+        alike: dict[object, dict[int, Tensor]] = {}
         for weight in weights:
             if type(weight) is Tensor and (count := weight.numel()) and 0 not in weight.stride():
                 run = min(count, _RUN)
                 runs = weight.as_strided((_RUNS, run), ((count - run) // (_RUNS - 1), 1))
-                alike.setdefault((weight.device, weight.dtype, run), []).append(runs)
-        self._groups = [(views, _bits(views)) for views in alike.values()]
-        self._checked_in: int | None = None
+                alike.setdefault((weight.device, weight.dtype, run), {})[id(weight)] = runs
+        self._groups = [(views, _bits(views.values())) for views in alike.values()]
+        self._unchanged: dict[int, bool | Tensor] = {}
+        self._compared_in: int | None = None
 
-    def check(self) -> None:
-        """Raise if any has changed. This is done once in each backward pass."""
-        if (current := autograd.backward_pass()) is not None and current == self._checked_in:
-            return
-        if not all(each.untyped_storage().nbytes() for views, _ in self._groups for each in views):
-            return  # FSDP has yet to gather some of them again
+    def check(self, weight: Tensor) -> None:
+        """Raise if `weight` has changed. All are compared at once, and once in each backward pass."""
+        if (current := autograd.backward_pass()) is None or current != self._compared_in:
+            if not all(each.untyped_storage().nbytes() for views, _ in self._groups for each in views.values()):
+                return  # FSDP has yet to gather some of them again
+            self._compare()
+            self._compared_in = current
+        if isinstance(unchanged := self._unchanged.get(id(weight), True), Tensor):
+            tensors.assert_later(unchanged, _WRITTEN_WEIGHT)  # without waiting for the device
+        elif not unchanged:
+            raise AmpFxError(_WRITTEN_WEIGHT)
+
+    def _compare(self) -> None:
         for views, before in self._groups:
-            if not before.is_cpu:  # without waiting for the device
-                tensors.assert_later((_bits(views) == before).all(), _WRITTEN_WEIGHT)
-            elif not torch.equal(_bits(views), before):
-                raise AmpFxError(_WRITTEN_WEIGHT)
-        self._checked_in = current
+            same = (_bits(views.values()) == before).view(len(views), -1).all(1)
+            self._unchanged.update(zip(views, same.tolist() if same.is_cpu else same, strict=True))
 
 
 def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
@@ -86,6 +91,6 @@ def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
     return {id(each): KeptWeight(each, values, sample) for each, values in zip(weights, detached, strict=True)}
 
 
-def _bits(views: list[Tensor]) -> Tensor:
+def _bits(views: Iterable[Tensor]) -> Tensor:
     """As bytes, in which a NaN equals itself."""
-    return torch.cat(views).view(torch.uint8)
+    return torch.cat(list(views)).view(torch.uint8)
