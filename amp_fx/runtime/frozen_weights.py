@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -82,6 +83,7 @@ class FrozenWeights(Weights, WeightCasts):
             for name, holder, key in self._slots
         }
         self._hollow: dict[int, Weight] = {}  # by the storage of a stand-in
+        self._wide: weakref.WeakKeyDictionary[torch.UntypedStorage, Weight] = weakref.WeakKeyDictionary()
         self._overlays = {Showing.STORED: Overlay(())}
 
     # What the model's Python sees
@@ -127,13 +129,16 @@ class FrozenWeights(Weights, WeightCasts):
                     wide[weight] = copies.stand_in(
                         weight.stored, copies.like(weight.stored, values, shown.requires_grad)
                     )
+                    self._wide[wide[weight].untyped_storage()] = weight
                 entries.append((holder, key, shown, wide[weight]))
         return Overlay(entries)
 
     def readable(self, tensor: Tensor) -> Tensor:
         if (weight := self._weights.get(id(tensor))) is not None:
             return weight.stored
-        narrowed = self._hollow.get(tensors.storage_id(tensor))
+        narrowed = self._hollow.get(memory := tensors.storage_id(tensor))
+        if memory and self._wide and (rounded := self._wide.get(tensor.untyped_storage())) is not None:
+            return rounded.stored if copies.is_stand_in(tensor) else rounded.stored.detach()
         return tensor if narrowed is None else narrowed.stored.detach()
 
     def changed_by(self, change: Callable[[], Outcome], convert: Callable[[Tensor], Tensor] | None = None) -> Outcome:
