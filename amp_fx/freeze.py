@@ -52,7 +52,7 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
         program.refresh()
     inside_of(frozen).views.forget()
     if program.example is not None and program.settings.capture and not weights.is_learning:
-        program.preview(program.example)  # which makes the constants
+        program.prepare(program.example)  # which makes the constants
     return frozen
 
 

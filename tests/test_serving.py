@@ -12,6 +12,7 @@ import transformers as hf
 from oracle import BF16, FP16, FP32, Model, assert_same, autocast, eager, mlp, observed, transform
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
 from toy_models import SMALL
 
 import amp_fx
@@ -265,3 +266,27 @@ def test_threads_share_a_compact_module_that_has_no_graph():
     frozen = amp_fx.freeze(transform(model, x := torch.randn(2, 8), capture=False), compact=True)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(torch.no_grad()(frozen), [x] * 400)), [frozen(x)] * 400)
+
+
+def test_a_compact_module_shows_other_threads_its_stored_weights():
+    def forward(m, x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            seen.extend(pool.map(lambda each: {tensor.dtype for tensor in each()}, readers))
+        return m.table(x)
+
+    seen, readers, ids = [], [], torch.tensor([1])
+    model = Model(forward, table=nn.Embedding(9, 8)).eval()
+    frozen = amp_fx.freeze(amp_fx.transform(model, "cpu", capture=False), compact=True)
+    readers += frozen.parameters, lambda: frozen.state_dict().values()
+    assert frozen(ids).dtype == FP32 and seen == [{BF16}] * 2
+
+
+def test_without_capture_a_checkpoint_follows_the_policy_where_the_model_turns_grad_on():
+    model = Model(torch.enable_grad()(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), net=mlp())
+    x, policy, gradients = torch.randn(2, 8), CPU.override("fp32", modules="net.2"), []
+    live = amp_fx.transform(model, "cpu", policy=policy, capture=False)
+    for grad in (True, False, False):
+        with torch.set_grad_enabled(grad):
+            result = live(x)
+        gradients.append(torch.autograd.grad(result.sum(), list(model.parameters())))
+    assert_same(gradients[1:], gradients[:1] * 2)

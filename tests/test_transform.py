@@ -227,6 +227,35 @@ def test_keep_io_types_leaves_the_authors_own_16_bit_outputs(options, dtype, pre
         assert [each.dtype for each in mixed(x)] == [dtype, FP16, FP32]
 
 
+def test_keep_io_types_follows_flags_and_weights():
+    class Net(nn.Sequential):
+        def forward(self, x, low):
+            return super().forward(x).to(BF16 if low else self[1].weight.dtype)
+
+    model, ids = Net(nn.Embedding(4, 8), nn.Linear(8, 8)), torch.tensor([1, 2])
+    mixed = amp_fx.transform(model, "cpu", keep_io_types=True)
+    for dtype in (BF16, FP32, FP16):
+        model.to(dtype)
+        assert [mixed(ids, low).dtype for low in (True, False, True)] == [BF16, dtype, BF16]
+
+
+@pytest.mark.parametrize("enabled", [True, False, None])
+@pytest.mark.parametrize("capture", [True, False])
+def test_keep_io_types_with_a_module_that_the_policy_lowers(enabled, capture):
+    policy = amp_fx.Policy.load("cpu").override("lower", modules="2")
+    mixed = amp_fx.transform(mlp(), "cpu", policy=policy, enabled=enabled, capture=capture, keep_io_types=True)
+    assert mixed(torch.randn(2, 8)).dtype == FP32
+
+
+@pytest.mark.parametrize("stance", ["eager_on_recompile", "fail_on_recompile"])
+@pytest.mark.parametrize("options", [{}, {"capture": False}], ids=str)
+def test_keep_io_types_captures_nothing_after_the_example(stance, options):
+    x = torch.randn(2, 8, dtype=BF16)
+    mixed = transform(mlp().bfloat16(), x, keep_io_types=True, **options)
+    with torch.compiler.set_stance(stance):
+        assert mixed(x).dtype == BF16
+
+
 def test_keep_io_types_in_a_file_whose_output_the_author_has_narrowed(tmp_path):
     model, x = Model(lambda m, x: (m.fc(x), m.fc(x).bfloat16()), fc=nn.Linear(8, 8)).eval(), torch.randn(2, 8)
     path = amp_fx.export(transform(model, x, keep_io_types=True), tmp_path / "model.pt2")

@@ -101,7 +101,8 @@ class Capturer:
         self._next_backend: dynamo.Backend | None
         self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
-        self.served: PerThread[Served] = PerThread()  # by the last call
+        self.served: PerThread[Served] = PerThread()  # by the last call, if a shortcut can lead there
+        self.whole: PerThread[Captured] = PerThread()  # the graph that was all of the last call
         self.graphs: list[Captured] = []
         self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
@@ -114,6 +115,7 @@ class Capturer:
 
     def run(self, path: str, target: Target, batch: Batch) -> object:
         """Call `target`, which is the module at `path` or one of its methods."""
+        self.whole.value = None
         if self.breaks.may_be_whole(path):
             try:
                 result = self._run_whole(_Attempt(self, path, batch), target)
@@ -331,6 +333,7 @@ def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[
             raise
         if not attempt.is_whole and torch.is_grad_enabled():  # the graph may have turned it on
             dispatcher.set_intercepting(True)
+        attempt.capturer.whole.value = captured if attempt.is_whole else None
         if lowered.signature.result is None and captured.is_whole:
             attempt.ran, attempt.outputs = captured, outputs
         elif captured.frame is not None and not attempt.hides_grad:

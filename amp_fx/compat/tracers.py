@@ -73,6 +73,11 @@ def users_compiler() -> Any:
 dispatcher.untraced(users_compiler, callees=False)
 
 
+def may_capture() -> bool:
+    """False where `torch.compiler.set_stance` forbids new graphs."""
+    return torch._dynamo.eval_frame._stance.stance not in ("force_eager", "eager_on_recompile", "fail_on_recompile")
+
+
 def forget_tracer(graph: fx.Graph) -> None:
     """Otherwise a pickled module of this graph would be traced again by the same class when it is loaded."""
     graph._tracer_cls = None

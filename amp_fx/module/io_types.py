@@ -1,10 +1,14 @@
-"""`keep_io_types`: the dtypes that a model's outputs have with casting off."""
+"""`keep_io_types`: the dtypes that a model's outputs have in plain PyTorch."""
 
-import functools
+import itertools
+import weakref
 from typing import TYPE_CHECKING
 
 import torch
 
+from amp_fx.compat import graphs, tracers
+from amp_fx.policy import Rule
+from amp_fx.policy.rulebook import Rulebook, default_policy
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Showing, Weights
 from amp_fx.support import results
@@ -12,46 +16,71 @@ from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES
 
 if TYPE_CHECKING:
+    from amp_fx.capture.captured import Captured
     from amp_fx.module.program import Program
 
 Dtypes = list[torch.dtype] | None
 
 
 class IoTypes:
-    """A capture tells them, for each kind of call. Where none can, what is in the low dtype is taken to be float32."""
+    """A second capture, with casting off, tells them. Graphs that differ only in sizes share its answer."""
 
     def __init__(self, program: "Program") -> None:
         self._program = program
-        self._known: dict[object, Dtypes] = {}
+        self._of_graph: weakref.WeakKeyDictionary[Captured, Dtypes] = weakref.WeakKeyDictionary()
+        self._of_outline: dict[object, Dtypes] = {}
 
     def captured(self, batch: Batch) -> Dtypes:
         """The dtypes for this call, if it is one graph."""
-        program, settings = self._program, self._program.settings
-        plain = Settings(rulebook=settings.rulebook, dtype=settings.dtype, enabled=False)
+        program, device = self._program, self._program.settings.device
+        rulebook = Rulebook(device, default_policy(device, quiet=True))
+        plain = Settings(rulebook=rulebook, dtype=program.settings.dtype, enabled=False)
         with program.weights.showing(Showing.ORIGINAL):
             found = program.variant(weights=Weights(program.model), settings=plain).whole_graph(batch)
         result = found and found.lowered.signature.result
         return result.dtypes if result else None
 
-    def restored(self, result: object, batch: Batch, *, may_capture: bool) -> object:
-        """`result`, which is that of a call of the whole model with `batch`, in those dtypes."""
-        kind = tuple(results.dtypes(result)), tuple(each.dtype for each in batch.tensors())
-        if may_capture and kind not in self._known:
-            self._known[kind] = self.captured(batch)
-        return self.converted(result, self._known.get(kind))
+    def of_graph(self, graph: "Captured", batch: Batch) -> Dtypes:
+        """The dtypes for the calls that `graph` serves, of which `batch` is one."""
+        if graph not in self._of_graph:
+            if (outline := _outline(graph)) not in self._of_outline:
+                if not tracers.may_capture():
+                    return None
+                self._of_outline[outline] = self.captured(batch)
+            self._of_graph[graph] = self._of_outline[outline]
+        return self._of_graph[graph]
 
-    def converted(self, result: object, wanted: Dtypes = None) -> object:
-        """`result` in the dtypes `wanted`, if they are known and fit."""
-        given, low = results.dtypes(result), self._program.settings.cast_to()
+    def restored(self, result: object, batch: Batch, wanted: Dtypes = None) -> object:
+        """`result` in the dtypes `wanted`. Where they are unknown, what is in the low dtype gets the model's own."""
+        if not self._program.settings.keep_io_types:
+            return result
+        given = results.dtypes(result)
         if wanted is None or len(wanted) != len(given):
-            wanted = [torch.float32 if each == low else each for each in given]
+            low, own = self._low_dtype(), self._own_dtype(batch)
+            wanted = [own if each == low else each for each in given]
         return results.with_dtypes(result, wanted)
 
-    def starts_low(self, batch: Batch) -> bool:
-        """Whether an output may be in 16 bits because an argument or a weight is, so that only a capture can tell."""
-        return self._has_low_weights or any(each.dtype in LOW_DTYPES for each in batch.tensors())
+    def _low_dtype(self) -> torch.dtype | None:
+        """That of a call which is made now, if anything is cast."""
+        settings = self._program.settings
+        follows = settings.enabled is None
+        is_on = torch.is_autocast_enabled(settings.device) if follows else settings.enabled
+        if not (is_on or any(each.rule is Rule.LOWER for each in settings.rulebook.policy.overrides)):
+            return None
+        return torch.get_autocast_dtype(settings.device) if follows else settings.dtype
 
-    @functools.cached_property
-    def _has_low_weights(self) -> bool:
-        frozen = self._program.weights.by_name().values()
-        return any(each.dtype in LOW_DTYPES for each in frozen or self._program.model.parameters())
+    def _own_dtype(self, batch: Batch) -> torch.dtype:
+        """float32, unless all floating weights and arguments have one 16-bit dtype."""
+        frozen = self._program.weights.by_name()
+        weights = (frozen.get(name, each).dtype for name, each in self._program.model.named_parameters())
+        dtypes = (each for each in itertools.chain(weights, results.dtypes(batch.tensors())) if each.is_floating_point)
+        first = next(dtypes, torch.float32)
+        return first if first in LOW_DTYPES and all(each == first for each in dtypes) else torch.float32
+
+
+def _outline(graph: "Captured") -> object:
+    """What a graph does to tensors, and which of them it returns, without the sizes."""
+    nodes = [node for node in graph.lowered.graph.nodes if graphs.tensors_of(node)]
+    places = {node: place for place, node in enumerate(nodes)}
+    calls = [(node.op != "placeholder" and node.target, *results.dtypes(graphs.tensors_of(node))) for node in nodes]
+    return *calls, *map(places.get, graph.lowered.graph.output_node().all_input_nodes)

@@ -161,10 +161,14 @@ class Program:
         link = vars(self.model).get(LINK)
         return Call(self.settings.rulebook, self.weights.casts(), (), handler, link.keys if link else ())
 
-    @property
-    def must_follow_checkpoints(self) -> bool:
-        """Whether a recomputation needs more than the autocast state, which PyTorch restores by itself."""
-        return LINK in vars(self.model) or not self._is_native
+    def for_backward(self) -> list[AbstractContextManager[object]]:
+        """What lets the policy reach the checkpoints and the backward passes of a call that is made now."""
+        grad, blocks = torch.is_grad_enabled(), list[AbstractContextManager[object]]()
+        if not self._is_native or (grad and LINK in vars(self.model)):  # the model may turn grad on
+            blocks.append(recomputation.under_same_policy())
+        if grad and not self._is_native:  # or `autograd.grad` inside forward would run on a device's thread
+            blocks.append(torch.autograd.set_multithreading_enabled(False))
+        return blocks
 
     def running(
         self,
@@ -175,14 +179,10 @@ class Program:
         has_graphs: bool = True,
     ) -> context.Running:
         """The weights, the autocast state, the policy and the overrides of one call."""
-        call, grad, blocks = self.new_call(handler), torch.is_grad_enabled(), [self.in_place(showing)]
-        if grad and self.must_follow_checkpoints:
-            blocks.append(recomputation.under_same_policy())
-        if grad and not self._is_native:  # or `autograd.grad` inside forward would run on a device's thread
-            blocks.append(torch.autograd.set_multithreading_enabled(False))
-        blocks.append(self.settings.block(previewing=previewing))
+        blocks = [self.in_place(showing), *self.for_backward(), self.settings.block(previewing=previewing)]
         # A weight that graphs and Python both use must have one cast, for its gradients to add up as in eager.
-        return context.Running(call, blocks, self.intercepts_always or handler is not None or (has_graphs and grad))
+        intercepts = self.intercepts_always or handler is not None or (has_graphs and torch.is_grad_enabled())
+        return context.Running(self.new_call(handler), blocks, intercepts)
 
     def capturer(self, compiler: object = None, *, in_method: bool = False) -> "Capturer | None":
         """What captures for the `torch.compile` of this `compiler`. None if this version of torch allows no capture."""
@@ -205,6 +205,13 @@ class Program:
         with copies.same_randomness(), self.running(previewing=True):
             capturer = self.capturer()
             return capturer.preview(self.target, batch) if capturer else None
+
+    def prepare(self, batch: Batch) -> "Captured | TraceFailure | None":
+        """`preview`, with all else that this call would stall for."""
+        found = self.preview(batch)
+        if self.settings.keep_io_types and found is not None and not isinstance(found, TraceFailure):
+            self.io_types.of_graph(found, batch)
+        return found
 
     def whole_graph(self, batch: Batch) -> "Captured | None":
         """The one graph for this call, if there is one. Nothing is run."""

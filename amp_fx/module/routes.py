@@ -40,9 +40,7 @@ class Eager:
         if not program.settings.capture:
             program.learn_from(batch, part)
         result = self.call_method(program, part.function if part else program.call_target, batch)
-        is_users_call = self.showing is Showing.ORIGINAL and not program.settings.capture  # and no tracer's
-        may_capture = program.settings.keep_io_types and is_users_call and program.io_types.starts_low(batch)
-        return _with_io_types(program, result, batch, part, self.io_dtypes, may_capture=may_capture)
+        return program.io_types.restored(result, batch, self.io_dtypes)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         with program.running(self.showing, has_graphs=False), program.weights.readable_by_python():
@@ -63,7 +61,9 @@ class Guarded:
         program.learn_from(batch, part)
         with program.running():
             result = capturer.run(part.path, part.function, batch) if part else capturer.run("", program.target, batch)
-        return _with_io_types(program, program.finish(result), batch, part, may_capture=True)
+        graph = capturer.whole.value if program.settings.keep_io_types and not (part and part.path) else None
+        wanted = program.io_types.of_graph(graph, batch) if graph else None
+        return program.io_types.restored(program.finish(result), batch, wanted)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         """The method runs as Python, and each module that it calls as graphs."""
@@ -91,7 +91,7 @@ class Exported:
 
     def call(self, program: Program, batch: Batch, part: Part | None = None) -> object:
         result = self.call_method(program, part.function if part else program.call_target, batch)
-        return _with_io_types(program, result, batch, part, self.io_dtypes, may_capture=False)
+        return program.io_types.restored(result, batch, self.io_dtypes)
 
     def call_method(self, program: Program, method: Callable[..., object], batch: Batch) -> object:
         needs_one_dtype = self.needs_one_dtype or torch.onnx.is_in_onnx_export()
@@ -100,16 +100,6 @@ class Exported:
             run = functools.partial(method, *batch.args, **batch.kwargs)
             self.recordings.append(exporting.trace(exports.tracer(), run, program.weights, needs_one_dtype))
         return self.recordings[-1].result
-
-
-def _with_io_types(
-    program: Program, result: object, batch: Batch, part: Part | None, known: Dtypes = None, *, may_capture: bool
-) -> object:
-    if not program.settings.keep_io_types:
-        return result
-    if known or (part and part.path):
-        return program.io_types.converted(result, known)
-    return program.io_types.restored(result, batch, may_capture=may_capture)
 
 
 def run_on_copy(program: Program, batch: Batch) -> Program:

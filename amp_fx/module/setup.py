@@ -18,7 +18,7 @@ def capture_example(program: Program) -> None:
     settings, held = program.settings, tensors_of(program.model, example)
     if any(map(nn.parameter.is_lazy, held)):  # tracing would initialise them
         return
-    found = program.preview(example) if settings.capture else None
+    found = program.prepare(example) if settings.capture else None
     if isinstance(found, TraceFailure) and found.cause is Cause.RAISES:
         try:
             routes.run_on_copy(program, example)

@@ -78,18 +78,18 @@ class ToAutocast:
         """Whether autocast alone follows the policy, and a call has nothing to do before or after the model's."""
         settings = program.settings
         is_settled = program.example is not None and not settings.keep_io_types and not program.can_be_edited
-        return is_settled and not program.intercepts_always and settings.enabled is not None and _is_outermost(program)
+        return is_settled and not program.intercepts_always and settings.enabled is not None and _is_outermost()
 
     def call(self, target: Target | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         program, active = self._program, context.active
-        if keys.current() != self._caller or program.epoch != self._epoch or not _is_outermost(program):
+        if keys.current() != self._caller or program.epoch != self._epoch or not _is_outermost():
             return MISS
         outer = torch.get_autocast_dtype(self._device)
         torch.autocast_increment_nesting()
         try:
             torch.set_autocast_dtype(self._device, self._dtype)
             active.value = program.new_call()
-            with program.in_place(), keys.forced(*self._inside):
+            with context.Together([program.in_place(), *program.for_backward()]), keys.forced(*self._inside):
                 return self._finish((target or program.target)(*args, **kwargs))
         finally:
             active.value = None
@@ -99,7 +99,6 @@ class ToAutocast:
             torch.clear_autocast_cache()
 
 
-def _is_outermost(program: Program) -> bool:
-    """Whether no call or autocast block is open around this one, and no checkpoint could resume it."""
-    is_alone = context.active.value is None and not state.nesting() and torch.is_autocast_cache_enabled()
-    return is_alone and not (torch.is_grad_enabled() and program.must_follow_checkpoints)
+def _is_outermost() -> bool:
+    """Whether no call or autocast block is open around this one."""
+    return context.active.value is None and not state.nesting() and torch.is_autocast_cache_enabled()

@@ -74,7 +74,7 @@ class Transformation:
     def call_method(self, method: Callable[..., object], batch: Batch) -> object:
         """Run one of the model's other methods."""
         result = self._finished(self.route().call_method(self.program, method, batch))
-        return self.program.io_types.converted(result) if self.program.settings.keep_io_types else result
+        return self.program.io_types.restored(result, batch)
 
     def _finished(self, result: object) -> object:
         if suspension.is_suspended(result):

@@ -64,12 +64,6 @@ class Settings(Options):
             return self.device, self.dtype, self.enabled
         return "cpu", torch.bfloat16, False
 
-    def cast_to(self) -> torch.dtype | None:
-        """The low precision of a call that is made now. None if casting is off."""
-        if self.enabled is None:
-            return torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else None
-        return self.dtype if self.enabled else None
-
     def state(self, *, previewing: bool = False) -> State:
         """The state inside that block."""
         with self.block(previewing=previewing):
