@@ -67,7 +67,9 @@ class Checks:
     def operators(self) -> None:
         import test_op_db as db
 
-        chunk = db.OPERATORS[self.shard :: self.shards][:: 40 if self.is_toy else 1]
+        chunk = db.OPERATORS[self.shard :: self.shards]
+        if self.is_toy:  # a few that autocast changes on the CPU, in every version
+            chunk = [each for each in db.OPERATORS if each.name in ("addmm", "prod", "quantile")]
         with self.case(f"part {self.shard + 1} of {self.shards}") as details:
             checked, wrong = db.compare_values(chunk, 2, self.device, BF16 if self.is_toy else FP16)
             details.append(f"{checked} samples")

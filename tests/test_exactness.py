@@ -224,6 +224,7 @@ def test_a_stream_block_is_a_break_with_a_reason():
 @pytest.mark.parametrize("how", ["module", "in place", "function"])
 def test_an_inner_compile_reaches_its_backend(how):
     ran, inner, x = [], mlp(), torch.randn(2, 8)
+    torch.compiler.reset()  # torch 2.11 counts earlier tests' graphs of `Model.forward` against this backend's limit
 
     def backend(graph, _):
         return lambda *inputs: ran.append(1) or graph(*inputs)
