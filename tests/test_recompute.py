@@ -198,6 +198,48 @@ def test_a_weight_that_this_backward_pass_does_not_need_may_be_written_to():
     assert_same(*(step(*each) for each in both(Model(lambda m, x: (m.a(x), m.b(x)), **heads))))
 
 
+def test_statistics_that_are_updated_before_backward():
+    def step(run, model):
+        model.eval()
+        loss = run(X).sum()
+        model.train()
+        torch.manual_seed(0)
+        run(X * 3)
+        return backward(loss, model)
+
+    assert_same(*(step(*each) for each in both(block())))
+
+
+@pytest.mark.parametrize("write", ["buffer", "buffer after a break", "saved value"])
+def test_a_source_that_forward_writes_to_through_data(write):
+    def body(m, x):
+        hidden = m.a(x)
+        result = m.b(F.gelu(hidden) * m.scale)
+        if "break" in write:
+            torch._dynamo.graph_break()
+        (hidden if write == "saved value" else m.scale).data.mul_(1.5)
+        return result
+
+    check(Model(body, a=nn.Linear(32, 32), b=nn.Linear(32, 32), scale=torch.rand(32).bfloat16()), X, recompute=True)
+
+
+def test_a_large_argument_that_is_written_to_unseen_is_an_error():
+    (mixed, _), _ = both(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)))
+    loss = mixed(x := torch.randn(512, 32)).sum()
+    x.data.zero_()
+    with pytest.raises(RuntimeError, match="written to between forward and backward"):
+        loss.backward()
+
+
+def test_a_small_first_batch_does_not_decide_for_large_ones():
+    def saved(first):
+        (mixed, model), _ = both(nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 256)), dynamic=True)
+        mixed(torch.randn(first, 32))
+        return held(lambda: mixed(torch.ones(512, 32)), model)
+
+    assert saved(2) == saved(512) < 1.2 * 512 * 256 * 2
+
+
 def test_nothing_is_held_after_backward_or_after_an_error():
     def body(m, x):
         return m.fc(F.gelu(m.fc(x)))[x[:, 0].long()]

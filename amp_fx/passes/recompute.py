@@ -3,7 +3,7 @@
 1. it is cheap: a cast, a pointwise operator or a normalisation, at most `_LONGEST` calls away from what is kept;
 2. its sources are weights, or are kept anyway, or take less room than it does;
 3. no source is overwritten in the graph, or is one that the caller may overwrite and eager would not have kept;
-4. it is not small.
+4. it is not small, or may not be in another call.
 
 Autograd's graph stays as it is, so gradients add up in the same order. `runtime.tape` carries the plan out.
 """
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from amp_fx.compat import graphs
+from amp_fx.compat import graphs, tensors
 from amp_fx.passes import aliases, marks, memory
 from amp_fx.passes.marks import Backward
 from amp_fx.passes.memory import Value
@@ -51,7 +51,7 @@ def mark(graph: fx.Graph) -> None:
 
 def _choose(values: list[Value], small: int) -> tuple[set[Value], dict[Value, _Way]]:
     """What is kept, and how the rest is made."""
-    kept = {each for each in values if each.savers and (each.size <= small or not _can_remake(each))}
+    kept = {each for each in values if each.savers and (_is_small(each, small) or not _can_remake(each))}
     made: dict[Value, _Way] = {}
     for value in values:
         if value.savers and value not in kept:
@@ -59,6 +59,11 @@ def _choose(values: list[Value], small: int) -> tuple[set[Value], dict[Value, _W
             kept |= way.keeps
             made |= {each: made.get(each, way) for each in way.makes}
     return kept, made
+
+
+def _is_small(value: Value, small: int) -> bool:
+    """A symbolic size may be far larger in the next call than it was in this one."""
+    return value.size <= small and all(map(tensors.has_fixed_shape, graphs.tensors_of(value.node)))
 
 
 def bytes_kept(graph: fx.Graph) -> dict[fx.Node, int]:
@@ -92,8 +97,8 @@ def _updates_statistics(node: fx.Node) -> bool:
 
 def _cheapest(value: Value, kept: set[Value], made: dict[Value, _Way], steps: int) -> _Way | None:
     """Conditions 1 to 3. None if `value` can neither be kept nor be made."""
-    if value in kept or (value.is_weight and not value.is_overwritten):
-        return _Way()
+    if value in kept or value.is_weight:
+        return None if value.is_overwritten else _Way()
     if value in made:
         return made[value]
     can_keep = not value.is_overwritten and (bool(value.savers) or not value.is_shared)
@@ -114,7 +119,7 @@ def run_on_tape(graph: fx.Graph) -> None:
     marked = [node for node in graph.nodes if marks.in_backward(node) - {Backward.KEPT}]
     if not marked:
         return
-    written = aliases.written(graph)
+    written, exposed = aliases.written(graph), _exposed(graph)
     casts = {next(iter(node.users)): node for node in marked if _has_one_use_of_a_weight(node, written)}
     with graph.inserting_before(marked[0]):
         tape = graph.call_function(Tape.start, tuple(dict.fromkeys(each.args[0] for each in casts.values())))
@@ -125,9 +130,25 @@ def run_on_tape(graph: fx.Graph) -> None:
             function, given = Tape.sparing_cast(function, node.args.index(casts[node])), [tape, casts[node].args[0]]
         else:
             remake = _remake(node) if Backward.RECOMPUTED in decided else None
+            for source in _sources(node, remake) if remake else ():
+                if source in exposed:
+                    with graph.inserting_before(node):
+                        graph.call_function(Tape.protect, (tape, source))
             function, given = Tape.wrapping(function, remake, Backward.SAVES_RECOMPUTED in decided), [tape]
         graphs.retarget(node, function)
         node.args = (*given, *node.args)
+
+
+def _exposed(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors that code outside the graph can reach, beside the weights."""
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not memory.is_weight(node)]
+    reached = aliases.of(graph, [*inputs, *graph.output_node().all_input_nodes])
+    return {node for node in reached if isinstance(graphs.value_of(node), torch.Tensor)}
+
+
+def _sources(node: fx.Node, remake: Remake) -> list[fx.Node]:
+    left_out = [node.args[place] for place in remake.left_out]
+    return [each for each in node.all_input_nodes if each not in left_out]
 
 
 def _has_one_use_of_a_weight(node: fx.Node, written: set[fx.Node]) -> bool:

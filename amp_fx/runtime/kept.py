@@ -9,9 +9,10 @@ from amp_fx.compat import autograd, tensors
 from amp_fx.support.errors import AmpFxError
 
 _RUNS, _RUN = 4, 8  # in the sample of a weight. Each run is a wait for memory, however long it is.
-_WRITTEN_WEIGHT = (
-    "A weight was written to between forward and backward, and recompute=True needs it as it was, to cast it again. "
-    "Call backward before the optimizer's step, or pass recompute=False."
+_WORTH_A_COPY = 4096  # elements
+_WRITTEN = (
+    "A weight or another tensor was written to between forward and backward, and recompute=True needs it as it was. "
+    "Call backward before the optimizer's step or that write, or pass recompute=False."
 )
 
 
@@ -37,6 +38,23 @@ class Kept:
         return self._held
 
 
+class KeptExposed(Kept):
+    """A buffer, an argument or a result. Batch norm and `.data` write to those without a new version."""
+
+    __slots__ = ("_sample",)
+
+    def __init__(self, tensor: Tensor, hooks: autograd.SavedTensorHooks | None) -> None:
+        is_copied = tensor.dim() <= 1 or tensor.numel() <= _WORTH_A_COPY
+        super().__init__(tensor.detach().clone() if is_copied else tensor, hooks)
+        self._sample = None if is_copied or hooks else _Sample([self._held])
+
+    def get(self) -> Tensor:
+        value = super().get()
+        if self._sample is not None:
+            self._sample.check(value)
+        return value
+
+
 class KeptWeight:
     """A weight, which is there anyway. It is held itself too, so that its id is not reused."""
 
@@ -48,7 +66,7 @@ class KeptWeight:
     def get(self) -> Tensor:
         """The weight, provided that it is as it was."""
         if tensors.version(self._weight) != self._version:
-            raise AmpFxError(_WRITTEN_WEIGHT)
+            raise AmpFxError(_WRITTEN)
         self._sample.check(self._weight)
         return self._weight
 
@@ -75,9 +93,9 @@ class _Sample:
             self._compare()
             self._compared_in = current
         if isinstance(unchanged := self._unchanged.get(id(weight), True), Tensor):
-            tensors.assert_later(unchanged, _WRITTEN_WEIGHT)  # without waiting for the device
+            tensors.assert_later(unchanged, _WRITTEN)  # without waiting for the device
         elif not unchanged:
-            raise AmpFxError(_WRITTEN_WEIGHT)
+            raise AmpFxError(_WRITTEN)
 
     def _compare(self) -> None:
         for views, before in self._groups:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from amp_fx.compat import autograd, dispatcher, tensors
-from amp_fx.runtime.kept import Kept, KeptWeight, kept_weights
+from amp_fx.runtime.kept import Kept, KeptExposed, KeptWeight, kept_weights
 
 Function = Callable[..., object]
 
@@ -121,6 +121,7 @@ class Tape:
         self._hooks = hooks  # the caller's, which get all that is really kept
         self._recipes: dict[int, tuple[_Recipe, object]] = {}  # by memory, whose id the second keeps from being reused
         self._weights = kept_weights(weights)
+        self._exposed: set[int] = set()
 
     @staticmethod
     def start(*weights: Tensor) -> "Tape | None":
@@ -128,6 +129,12 @@ class Tape:
         hooks = autograd.saved_tensor_hooks()
         is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
         return None if is_checkpointed or not autograd.allows_saved_tensor_hooks() else Tape(hooks, weights)
+
+    @staticmethod
+    def protect(tape: "Tape | None", source: Tensor) -> None:
+        """Say that the next recipe has a source which code outside the graph can write to."""
+        if tape is not None:
+            tape._exposed.add(id(source))
 
     @staticmethod
     def wrapping(function: Function, remake: Remake | None, saves: bool) -> Function:
@@ -198,4 +205,4 @@ class Tape:
             if id(value) not in self._weights:
                 self._weights |= kept_weights([value])
             return self._weights[id(value)]
-        return Kept(value, self._hooks)
+        return (KeptExposed if id(value) in self._exposed else Kept)(value, self._hooks)
