@@ -155,6 +155,22 @@ def test_warm_up_and_then_never_capture(prepare, captures):
     assert not captures()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "stance",
+    [{"stance": "eager_then_compile"}, {"stance": "aot_eager_then_compile"}, {"force_backend": "eager"}],
+    ids=str,
+)
+def test_a_stance_that_replaces_backends_leaves_the_policy(stance, compiled):
+    model, policy = mlp(), CPU.override("fp32", ops="gelu")
+    mixed, live = (amp_fx.transform(model, "cpu", policy=policy, capture=each) for each in (True, False))
+    call = torch.compile(mixed, backend="eager") if compiled else mixed
+    with torch.compiler.set_stance(**stance):
+        for rows in (2, 2, 3, 4):
+            assert_same(call(x := torch.randn(rows, 8)), live(x))
+    assert 0 < len(amp_fx.explain(mixed)) <= 6
+
+
 @pytest.mark.parametrize(
     "change",
     [

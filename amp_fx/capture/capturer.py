@@ -99,7 +99,7 @@ class Capturer:
     ) -> None:
         self._weights, self._settings, self._in_method, self._family = weights, settings, in_method, family
         self._next_backend: dynamo.Backend | None
-        self._next_backend, fullgraph = dynamo.backend_of(next_compiler) if next_compiler else (None, False)
+        self._next_backend, fullgraph = tracers.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
         self.served: PerThread[Served] = PerThread()  # by the last call, if a shortcut can lead there
         self.whole: PerThread[Captured] = PerThread()  # the graph that was all of the last call
@@ -181,12 +181,10 @@ class Capturer:
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
         outer, _attempt.value, attempt.is_whole = _attempt.value, attempt, whole
+        needs_autograd = not whole or torch.is_grad_enabled() or self._next_backend
+        attempt.disguise = None if needs_autograd else keys.WithoutAutograd()
         try:
-            if not whole or torch.is_grad_enabled() or self._next_backend:
-                attempt.disguise = None
-                return entry(target, attempt.batch.args, attempt.batch.kwargs)
-            attempt.disguise = keys.WithoutAutograd()
-            with attempt.disguise:
+            with dynamo.with_our_backend(), attempt.disguise or contextlib.nullcontext():
                 return entry(target, attempt.batch.args, attempt.batch.kwargs)
         finally:
             _attempt.value = outer

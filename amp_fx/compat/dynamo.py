@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, Guar
 
 from amp_fx.compat import autograd, mending, state, tensors
 from amp_fx.compat.failures import Cause, TraceFailure
-from amp_fx.compat.patches import DYNAMO_SETTINGS
+from amp_fx.compat.patches import DYNAMO_SETTINGS, Patch
 from amp_fx.compat.state import State
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
@@ -168,6 +168,14 @@ def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable
     return context
 
 
+def with_our_backend() -> contextlib.AbstractContextManager[object]:
+    """The block in which to call what `compiler` has decorated, whatever the stance."""
+    stance = torch._dynamo.eval_frame._stance
+    if stance.backend is None and not stance.stance.endswith("eager_then_compile"):
+        return contextlib.nullcontext()
+    return Patch.STANCE.applied(lambda choose: lambda given: given if hasattr(given, "is_amp_fx") else choose(given))
+
+
 def one_at_a_time() -> contextlib.AbstractContextManager[object]:
     """Dynamo's own lock, which also protects what we patch while it traces."""
     return torch._dynamo.convert_frame.compile_lock
@@ -232,12 +240,3 @@ def with_static_inputs(module: fx.GraphModule, original: fx.GraphModule, count: 
     module.meta |= original.meta
     vars(module)["_param_name_to_source"] = {}
     return module
-
-
-def backend_of(callback: Any) -> tuple[Backend, bool]:
-    """The backend of a running `torch.compile`, and whether that has `fullgraph=True`."""
-    fullgraph = False
-    while hasattr(callback, "_torchdynamo_orig_backend"):
-        fullgraph |= getattr(callback, "_one_graph", False)
-        callback = callback._torchdynamo_orig_backend
-    return callback, fullgraph

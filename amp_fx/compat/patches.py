@@ -31,6 +31,10 @@ class Patch(enum.Enum):
         "a recomputation must follow the policy",
     )
     REENTRANT_CHECKPOINT = ("torch.utils.checkpoint:CheckpointFunction", "likewise")
+    STANCE = (
+        "torch._dynamo.eval_frame:_callback_from_stance",
+        "a stance that delays or replaces the backend would replace the lowering",
+    )
     MODULE_CALL = ("torch.nn:Module._compiled_call_impl", "the modules that a method calls run as graphs")
 
     # While any tracer runs

@@ -73,6 +73,15 @@ def users_compiler() -> Any:
 dispatcher.untraced(users_compiler, callees=False)
 
 
+def backend_of(callback: Any) -> tuple[Any, bool]:
+    """The backend of a running `torch.compile`, and whether that has `fullgraph=True`."""
+    fullgraph = False
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        fullgraph |= getattr(callback, "_one_graph", False)
+        callback = callback._torchdynamo_orig_backend
+    return callback, fullgraph
+
+
 def may_capture() -> bool:
     """False where `torch.compiler.set_stance` forbids new graphs."""
     return torch._dynamo.eval_frame._stance.stance not in ("force_eager", "eager_on_recompile", "fail_on_recompile")

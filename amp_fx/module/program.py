@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture import breaks
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import autograd, dispatcher, graphs, tensors
+from amp_fx.compat import autograd, dispatcher, graphs, tensors, tracers
 from amp_fx.compat.failures import TraceFailure
 from amp_fx.compat.patches import Patch
 from amp_fx.module.io_types import IoTypes
@@ -74,7 +74,7 @@ class Program:
         self._avoids_fast_path = (
             attends or isinstance(self.model, Function) or next(self.model.parameters(), None) is None
         )
-        self._capturers: dict[tuple[object, bool], Capturer] = {}
+        self._capturers: dict[tuple[int, bool, bool], Capturer] = {}
         self.io_types = IoTypes(self)
         self.epoch += 1
 
@@ -186,7 +186,8 @@ class Program:
 
     def capturer(self, compiler: object = None, *, in_method: bool = False) -> "Capturer | None":
         """What captures for the `torch.compile` of this `compiler`. None if this version of torch allows no capture."""
-        if (found := self._capturers.get((compiler, in_method))) is not None:
+        backend, fullgraph = tracers.backend_of(compiler)  # some stances make a new compiler for each call
+        if (found := self._capturers.get(key := (id(backend), fullgraph, in_method))) is not None:
             return found
         if (unsupported := breaks.unsupported_torch()) is not None:
             if self.settings.fullgraph:
@@ -196,7 +197,7 @@ class Program:
         from amp_fx.capture.capturer import Capturer
 
         made = Capturer(self.weights, self.settings, compiler, in_method, self._family)
-        return self._capturers.setdefault((compiler, in_method), made)
+        return self._capturers.setdefault(key, made)
 
     @dispatcher.untraced
     def preview(self, batch: Batch) -> "Captured | TraceFailure | None":
