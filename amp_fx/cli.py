@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import itertools
 import os
 import shlex
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,10 +18,11 @@ import amp_fx
 from amp_fx import demo
 from amp_fx.compat import programs
 from amp_fx.export import api, reference, torch_files
+from amp_fx.module.mixed import inside_of
 from amp_fx.numerics import data_files, statistics
 from amp_fx.policy.files import built_in_names
 from amp_fx.support.batches import Batch
-from amp_fx.support.devices import size_name
+from amp_fx.support.devices import LOW_DTYPES, dtype_name, size_name
 from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line, suggestion
 
 _DTYPES = {
@@ -44,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except Exception as error:
         message = " ".join(str(error).split()) if isinstance(error, AmpFxError) else first_line(error)
-        print(f"amp-fx: error: {message}", file=sys.stderr)
+        print(f"amp-fx: error: {message.replace('check=False', '--no-check')}", file=sys.stderr)
         return 1
 
 
@@ -106,27 +109,40 @@ def _convert(options: argparse.Namespace) -> None:
         raise ArgumentError(f"{options.model} was exported in training mode. Call model.eval(), and export it again.")
     shapes, frozen = programs.dynamic_shapes_of(program, mixed), amp_fx.freeze(mixed, compact=options.compact)
     before = options.model.stat().st_size
+    if options.output.exists() and options.output.samefile(options.model):
+        print(f"kept the fp32 program as {_backed_up(options.model)}")
     path = amp_fx.export(
         frozen, options.output, dynamic_shapes=shapes, format=options.format, check=not options.no_check
     )
     size = sum(each.stat().st_size for each in (path, *path.glob("*"), Path(f"{path}.data")) if each.is_file())
-    print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}")
+    low = dtype_name(inside_of(mixed).program.settings.dtype)
+    print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}, in {low}")
     if not options.no_check:
         example = Batch(*program.example_inputs)
         wide, ours = (reference.outcome(each, example) for each in (programs.module_of(program), frozen))
         print(f"Relative L2 error against fp32, on the example: {statistics.worst_error(ours, wide):.2e}.")
 
 
+def _backed_up(path: Path) -> Path:
+    names = (path.with_stem(f"{path.stem}-fp32" + f"-{number}" * bool(number)) for number in itertools.count())
+    return Path(shutil.copy2(path, next(each for each in names if not each.exists())))
+
+
+def _read_fp32(path: Path) -> torch.export.ExportedProgram:
+    """A program to measure against."""
+    program = torch_files.read_pt2(path)
+    weights = [each for each in program.state_dict.values() if each.is_floating_point()]
+    if 2 * sum(each.numel() for each in weights if each.dtype in LOW_DTYPES) > sum(each.numel() for each in weights):
+        raise ArgumentError(f"{path} has 16-bit weights, so it cannot stand for fp32. Pass the original program.")
+    return program
+
+
 def _compare(options: argparse.Namespace) -> None:
     """Measure an fp32 program in mixed precision against itself, module by module."""
-    program = torch_files.read_pt2(options.model)
+    program = _read_fp32(options.model)
     found = amp_fx.compare(program, _transform(program, options, capture=False), _batches(program, options))
-    given = [(f"--{name}", getattr(options, name)) for name in ("device", "dtype", "policy") if getattr(options, name)]
-    words = [
-        options.model,
-        *(word for pair in given for word in pair),
-        *(["--data", *options.data] if options.data else ()),
-    ]
+    data = ["--data", *options.data] if options.data else []
+    words = [options.model, *_given(options, "device", "dtype", "policy"), *data]
     print(*found.verdict(f"amp-fx tune {shlex.join(map(str, words))} -o policy.toml"), sep="\n")
     if options.table:
         print(f"\n{found.table()}")
@@ -134,7 +150,7 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _tune(options: argparse.Namespace) -> None:
     """Find the few places of an fp32 program that must stay in fp32, and save them as a policy."""
-    program = torch_files.read_pt2(options.model)
+    program = _read_fp32(options.model)
     batches, dtype = _batches(program, options), _dtype(options)
     if options.output.exists() and any(map(options.output.samefile, (options.model, *(options.data or ())))):
         raise ArgumentError(f"{options.output} is an input of this command. Write the policy to another file.")
@@ -143,6 +159,13 @@ def _tune(options: argparse.Namespace) -> None:
     for each in policy.overrides:
         print(f"{each.rule}: {each}: {each.reason}")
     print(f"wrote {options.output}, with {len(policy.overrides)} overrides")
+    words = [options.model, *_given(options, "device", "dtype"), "--policy", options.output]
+    print(f"To use it: amp-fx convert {shlex.join(map(str, words))} -o OUT")
+
+
+def _given(options: argparse.Namespace, *names: str) -> list[str]:
+    """These options, as the user has typed them."""
+    return [word for name in names if getattr(options, name) for word in (f"--{name}", getattr(options, name))]
 
 
 def _batches(program: torch.export.ExportedProgram, options: argparse.Namespace) -> list[Batch]:

@@ -175,3 +175,19 @@ def test_an_exported_program_is_measured_module_by_module():
         amp_fx.compare(each, amp_fx.transform(each, "cpu"), [x]) for each in (torch.export.export(model, (x,)), model)
     )
     assert list(flat.modules) == ["0.0", "0.1", "0", "1"] and flat.records() == own.records()
+
+
+def test_the_verdict_counts_integer_outputs():
+    model, x = Model(lambda m, x: m.fc(x).argmax(-1), fc=torch.nn.Linear(8, 64)), torch.randn(2000, 8)
+    mixed = amp_fx.transform(model, "cpu")
+    changed, verdict = int((mixed(x) != model(x)).sum()), amp_fx.compare(model, mixed, [x]).verdict()
+    assert changed and verdict[0].startswith(f"{changed} of 2,000 integer") and "logits" in verdict[-1]
+
+
+def test_the_verdict_counts_gradients_and_keeps_the_policy():
+    model = torch.nn.Linear(8, 4)
+    mixed = amp_fx.transform(model, "cpu", torch.float16, policy="cuda")
+    verdict = amp_fx.compare(model, mixed, [torch.randn(3, 8)], loss_fn=lambda y: y.float().sum() * 1e-9).verdict()
+    assert "The gradients, as a whole, have an error of 1.00e+00." in verdict
+    assert "A loss scale of 16777216 fits the gradients." in verdict
+    assert verdict[-1].startswith("To mend it") and "policy=policy, loss_fn=loss_fn" in verdict[-1]

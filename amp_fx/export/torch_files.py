@@ -79,9 +79,10 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror or error}.") from error
     except Exception as error:
+        cause = "" if "warnings above" in str(error) else f" ({first_line(error)[:120]})"  # which are not shown
         raise ArgumentError(
-            f"{path} is not a whole .pt2 file that this PyTorch can load ({first_line(error)[:120]}). "
-            "Make one with torch.export.save."
+            f"{path} is not a whole .pt2 file that this PyTorch can load{cause}. "
+            "Make one with torch.export.save, not torch.save."
         ) from error
     if program.example_inputs is None:
         raise ArgumentError(f"{path} has no example inputs. Save the program as torch.export.export returns it.")

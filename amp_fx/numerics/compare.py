@@ -70,6 +70,9 @@ def compare(
         comparer.batch_errors,
         max(comparer.converted_errors, default=None),
         program.settings.device,
+        has_policy=not program.settings.rulebook.is_native,
+        is_flat=program.can_be_edited,
+        changed_integers=(comparer.changed_integers, comparer.integers),
     )
 
 
@@ -85,6 +88,7 @@ class _Comparer:
         self.measures: dict[tuple[str, str], Measure] = {}
         self.first_non_finite: dict[str, str] = {}
         self.bit_equal, self.ran_low = True, False
+        self.integers = self.changed_integers = 0
         self.batch_errors: list[float] = []
         self.converted_errors: list[float] = []
         self._converted: Sandbox | None = Sandbox(root, dtype=original.settings.dtype)
@@ -119,6 +123,7 @@ class _Comparer:
             for name in [name for name in wanted if name in actual and wanted[name].is_floating_point()]:
                 self._add(kind, name, actual[name], wanted[name])
         self.batch_errors.append(statistics.worst_error(ours.outputs, fp32.outputs))
+        self._add_integers(ours, fp32)
         self._add_converted(sample, fp32)
         self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
 
@@ -132,6 +137,14 @@ class _Comparer:
         self.ran_low |= actual.dtype in LOW_DTYPES and actual.dtype != expected.dtype
         if measure.add(actual, expected):  # in an input, it arose in the code that called the module
             self.first_non_finite.setdefault(direction, name.rpartition(".")[0] if kind == INPUT else name)
+
+    def _add_integers(self, ours: Outcome, fp32: Outcome) -> None:
+        for name, wanted in fp32.outputs.items():
+            if not (wanted.is_floating_point() or wanted.is_complex()):
+                actual = ours.outputs.get(name)
+                is_alike = actual is not None and actual.shape == wanted.shape
+                self.changed_integers += int((wanted != actual).sum()) if is_alike else wanted.numel()  # type: ignore[attr-defined]
+                self.integers += wanted.numel()
 
     def _add_converted(self, sample: Sample, fp32: Outcome) -> None:
         """Measure `model.to(dtype)`, unless that has failed before."""

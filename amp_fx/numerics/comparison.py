@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from amp_fx.numerics.statistics import Measure, default_rtol
+from amp_fx.numerics.statistics import Measure, default_rtol, overall_error
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError
 
@@ -48,8 +48,13 @@ class Comparison:
         batch_errors: Sequence[float] = (),
         converted_error: float | None = None,
         device: str = "cpu",
+        *,
+        has_policy: bool = False,
+        is_flat: bool = False,
+        changed_integers: tuple[int, int] = (0, 0),
     ) -> None:
-        self._dtype, self._device = dtype, device
+        self._dtype, self._device, self._has_policy, self._is_flat = dtype, device, has_policy, is_flat
+        self._changed_integers = changed_integers  # among the outputs, and of how many
         self._measures = [each for each in measures if each.kind != INPUT]
         self._input_errors = {each.name: each.error for each in measures if each.kind == INPUT}
         self.batch_errors, self.converted_error = list(batch_errors), converted_error
@@ -144,16 +149,7 @@ class Comparison:
 
     def verdict(self, mend: str | None = None) -> list[str]:
         """The lines that say how good the result is, and what to do. `mend` is how the reader would call `tune`."""
-        worst, low = max(self.batch_errors, default=self.error), dtype_name(self._dtype)
-        place = (
-            f" in the worst batch (number {self.batch_errors.index(worst) + 1})" if len(self.batch_errors) > 1 else ""
-        )
-        overall = f", {self.error:.2e} overall" * bool(place)
-        converted = "does not run" if self.converted_error is None else f"gives {self.converted_error:.2e}"
-        lines = [
-            f"Relative L2 error against fp32: {worst:.2e}{place}{overall}. model.to({low}) {converted}.",
-            f"{'Bit-equal to' if self.bit_equal else 'Not bit-equal to'} eager autocast.",
-        ]
+        lines = [*self._accuracy(), f"{'Bit-equal to' if self.bit_equal else 'Not bit-equal to'} eager autocast."]
         for what, name, measures in (
             ("inf or NaN", self.first_non_finite, self.outputs | self.modules),
             ("inf or NaN gradient", self.first_non_finite_gradient, self.gradients | self.module_gradients),
@@ -162,18 +158,45 @@ class Comparison:
                 size = f", which reaches {measures[name].peak:,.0f} in fp32" if name in measures else ""
                 lines.append(f"First {what}: {name or 'the forward of the model itself'}{size}.")
         if self.loss_scale is not None:
-            lines.append(f"A loss scale of {self.loss_scale:g} fits the gradients.")
+            lines.append(f"A loss scale of {self.loss_scale:.10g} fits the gradients.")
         if most := list(self.added_errors.items())[:5]:
             lines.append("Most error is added by: " + ", ".join(f"{name} ({error:.1e})" for name, error in most) + ".")
+        return lines + self._advice(mend)
+
+    def _accuracy(self) -> list[str]:
+        worst, lines = max(self.batch_errors, default=self.error), []
+        if self.outputs:
+            is_one = len(self.batch_errors) <= 1
+            batch = "" if is_one else f" in the worst batch (number {self.batch_errors.index(worst) + 1})"
+            overall = f", {self.error:.2e} overall" * bool(batch)
+            fails = "does not run" + " on this graph, whose dtypes are fixed" * self._is_flat
+            converted = fails if self.converted_error is None else f"gives {self.converted_error:.2e}"
+            lines.append(
+                f"Relative L2 error against fp32: {worst:.2e}{batch}{overall}. "
+                f"model.to({dtype_name(self._dtype)}) {converted}."
+            )
+        changed, total = self._changed_integers
+        if changed or not self.outputs:
+            lines.append(f"{changed:,} of {total:,} integer and boolean output values differ from fp32.")
+        if self.gradients:
+            lines.append(f"The gradients, as a whole, have an error of {self._gradient_error():.2e}.")
+        return lines
+
+    def _gradient_error(self) -> float:
+        return overall_error(self.gradients.values())
+
+    def _advice(self, mend: str | None) -> list[str]:
+        if not self.outputs:
+            return ["To measure the error or to tune, let the model return its scores or logits."]
+        worst = max(max(self.batch_errors, default=self.error), self._gradient_error())
         is_lost = self.first_non_finite is not None or self.first_non_finite_gradient is not None
         is_close = worst <= default_rtol(self._dtype) and not is_lost
-        options = f", rtol={worst / 2:.0e}" * is_close + ", loss_fn=loss_fn" * bool(self.gradients)
+        options = ", policy=policy" * self._has_policy + f", rtol={worst / 2:.0e}" * is_close
+        options += ", loss_fn=loss_fn" * bool(self.gradients)
         call = mend or f'policy = amp_fx.tune(model, batches, "{self._device}", {self._dtype}{options})'
         if not is_close:
-            lines.append(f"To mend it: {call}")
-        elif worst and not mend:
-            lines.append(f"That is usual for {low}. For less: {call}")
-        return lines
+            return [f"To mend it: {call}"]
+        return [f"That is usual for {dtype_name(self._dtype)}. For less: {call}"] if worst and not mend else []
 
     def _table(self, style: str) -> str:
         limit = torch.finfo(self._dtype).max

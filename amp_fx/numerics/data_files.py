@@ -27,7 +27,7 @@ def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -
     leaves, tree = tensors.tree_flatten(program.example_inputs)
     wanted = {key: place for place, key in enumerate(keys) if isinstance(leaves[place], Tensor)}
     if (key := min(found.keys() - set(keys), default=None)) is not None:
-        hint = _NAME_THEM if key.startswith("arr_") else suggestion(key.lower(), wanted)
+        hint = _NAME_THEM if key.startswith("arr_") else suggestion(key.lower(), wanted.keys() - found.keys())
         raise ArgumentError(f"{path}: the key {key!r} is no argument. Expected {', '.join(wanted)}.{hint}")
     traced, seen = programs.user_inputs(program), dict[str, tuple[str, int]]()
     for key, place in wanted.items():

@@ -1,6 +1,7 @@
 """Running sums over batches, which take the same memory however many there are."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -95,3 +96,8 @@ class Measure:
         """The measure as plain data."""
         fields = ("name", "kind", "dtype", "error", "peak", "smallest", "underflow", "non_finite")
         return {name: getattr(self, name) for name in fields} | {"limit": torch.finfo(self.low).max}
+
+
+def overall_error(measures: Collection[Measure]) -> float:
+    """The relative L2 distance of all these values, taken as one."""
+    return _ratio(sum(each._difference for each in measures), sum(each._size for each in measures))
