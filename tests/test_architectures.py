@@ -32,5 +32,5 @@ def test_architecture_trains_like_eager_with_recompute(name):
 def test_the_readme_counts_the_table():
     readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
     assert list(EXPLICIT) == list(ARCHITECTURES)
-    assert f"[{len(EXPLICIT)} architectures]" in readme
-    assert f"In {sum(EXPLICIT.values())}, every cast is explicit" in readme
+    assert f"[{len(EXPLICIT)} tested architectures]" in readme
+    assert f"In {sum(EXPLICIT.values())}, every cast is a node" in readme

@@ -1,6 +1,7 @@
 """Dynamo, `make_fx` and the symbolic tracer, from the outside. Nothing here loads Dynamo until it is needed."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -80,6 +81,11 @@ def backend_of(callback: Any) -> tuple[Any, bool]:
         fullgraph |= getattr(callback, "_one_graph", False)
         callback = callback._torchdynamo_orig_backend
     return callback, fullgraph
+
+
+def is_dynamo_asking() -> bool:
+    """Whether the caller was called by Dynamo itself, as it looks into an object that it traces."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch._dynamo.variables.")
 
 
 def may_capture() -> bool:

@@ -53,7 +53,9 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     def __class__(self) -> type:
         """Frameworks ask what class a model is, to know how to call it and how to save it."""
         own = vars(self)
-        return own["_amp_fx_class"] or self._owner().__class__ if "_amp_fx_class" in own else type(self)
+        if "_amp_fx_class" not in own or tracers.is_dynamo_asking():  # which would trace the model's own forward
+            return type(self)
+        return own["_amp_fx_class"] or self._owner().__class__
 
     @__class__.setter
     def __class__(self, derived: type) -> None:
