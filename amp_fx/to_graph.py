@@ -39,7 +39,7 @@ def to_graph(
     trace = tracing.trace(mixed, example, dynamic_shapes, keeps_grad=True)
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
-    portable.drop_unused_views(module.graph)
+    portable.drop_unused_values(module.graph)
     _write_rows(module)
     gradients.share_casts_of_leaves_alone(module.graph)
     gradients.refuse_wrong_gradients(module.graph, trace)

@@ -74,6 +74,11 @@ def floored(m, x):
     return m.fc(x)[:, : math.floor(x.shape[1] / 2) + 1]
 
 
+def sliced(m, x):
+    h = m.fc(x + m.table[:, : x.shape[1]] + m.row.expand(x.shape[1], 8))
+    return h[:, 1:, ::2].reshape(x.shape[0], -1), h[..., -3:-1].permute(2, 0, 1), h[:, 2:]
+
+
 def integer_parameter():
     order = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
     return Model(lambda m, x: (x @ m.w)[..., m.order], w=weight(8, 4), order=order)
@@ -84,6 +89,7 @@ MODELS = {
     "no_grad": lambda: Model(gated_under_no_grad, fc=nn.Linear(8, 8)),
     "buffer update": lambda: Model(counts_calls, fc=nn.Linear(8, 8), calls=torch.zeros(())),
     "random factory": lambda: Model(noisy, fc=nn.Linear(8, 8)),
+    "slices and sizes": lambda: Model(sliced, fc=nn.Linear(8, 8), table=torch.randn(1, 20, 8), row=torch.randn(8)),
     "rounded size": lambda: Model(floored, fc=nn.Linear(8, 8)),
     "integer parameter": integer_parameter,
     "keyword names": lambda: nn.Sequential(

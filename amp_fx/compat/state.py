@@ -8,6 +8,8 @@ import torch
 
 from amp_fx.compat import dispatcher
 
+SOURCE_OF_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled()"  # for the CPU or CUDA, among others
+
 
 @dataclass(frozen=True)
 class State:

@@ -8,7 +8,7 @@ import re
 
 from torch import fx
 
-from amp_fx.compat import graphs, modules
+from amp_fx.compat import graphs, modules, state
 from amp_fx.passes import marks
 
 # Bindings that take the arguments of these overloads, in the same order and under the same names.
@@ -43,8 +43,23 @@ _CASTS = [
     for dtype, method in (("float16", "half"), ("bfloat16", "bfloat16"), ("float32", "float"))
 ]
 _ATTRIBUTE = re.compile(r'(?:getattr\()*self(?:\.\w+|, "\w+"\))+(?=;|$)')
-# A check asks for the history of an alias, and one of a tensor that needs no gradient has none.
-_CHECKED_ALIAS = re.compile(rf"(amp_check\w*) = {_NODE}\[\.\.\.\]")
+_NUMBER = r"(?:-?\w+)"
+_SLICE = re.compile(rf"{_ATEN}slice\.Tensor\({_NODE}, (\d|-1)((?:, {_NUMBER}){{1,3}})\)")
+_SIZE_LIST = re.compile(rf"{_NODE}\.(view|reshape|expand|permute)\(\[({_NUMBER}(?:, {_NUMBER})*)\]\)")
+_CHECKS = [
+    (re.compile(pattern), spelling)
+    for pattern, spelling in [
+        # One asks for the history of an alias, and that of a tensor that needs no gradient has none.
+        (rf"{_NODE}\[\.\.\.\]", r"\1 if \1.requires_grad is False else \1[...]"),
+        (rf"{_NODE}\.dim\(\)", r"\1.ndim"),
+        (rf"{_NODE}\.size\((\d+)\)", r"\1.shape[\2]"),
+        # Reading a device's name is the slowest of all checks. The dtype matters only where autocast is on.
+        (
+            r"torch\.(?:is_autocast_enabled|get_autocast_dtype)\('(?:cpu|cuda)'\)",
+            rf"{state.SOURCE_OF_ANY_AUTOCAST} and \g<0>",
+        ),
+    ]
+]
 
 
 def use_in(module: fx.GraphModule) -> None:
@@ -53,19 +68,39 @@ def use_in(module: fx.GraphModule) -> None:
     # A copy in the same dtype is no conversion, and must stay a copy.
     copies = module.graph.find_nodes(op="call_function", target=graphs.TO_COPY)
     casts = {node.name for node in copies if marks.conversion_of(node)}
-    module.graph.on_generate_code(
-        lambda _: lambda body: _with_direct_reads([_faster(line, casts) for line in body], paths)
-    )
+    held = {node.name for node in module.graph.find_nodes(op="get_attr")}
+
+    def transform(body: list[str]) -> list[str]:
+        lines = _with_direct_reads([_faster(line, casts, held) for line in body], paths)
+        return [f"amp_is_traced = {modules.SOURCE_OF_IS_TRACED}\n", *lines]
+
+    module.graph.on_generate_code(lambda _: transform)
     module.recompile()
 
 
-def _faster(line: str, casts: set[str]) -> str:
+def _faster(line: str, casts: set[str], held: set[str]) -> str:
+    """`held` names the module's own tensors. A tracer leaves its buffers real, and those take no proxy in an index."""
     name, equals, value = line.partition(" = ")
-    for pattern, spelling in (*_SPELLINGS, *(_CASTS if name in casts else ())) if name.isidentifier() else ():
+    if not name.isidentifier():
+        return line
+    value = _respelt(value, [*_SPELLINGS, *(_CASTS if name in casts else ())])
+    if name.startswith("amp_check"):
+        value = _respelt(value, _CHECKS)
+    elif found := _SLICE.match(value):
+        whole = "..., " if found[2] == "-1" else ":, " * int(found[2])
+        bounds = found[3].removeprefix(", ").split(", ")
+        indexed = f"{found[1]}[{whole}{':'.join(bounds)}{':' * (len(bounds) == 1)}]"
+        value = (f"{found[0]} if amp_is_traced else " if found[1] in held else "") + indexed + value[found.end() :]
+    elif (found := _SIZE_LIST.match(value)) and found[1] not in held:
+        value = found.expand(r"\1.\2(\3)") + value[found.end() :]
+    return name + equals + value
+
+
+def _respelt(value: str, spellings: list[tuple[re.Pattern[str], str]]) -> str:
+    for pattern, spelling in spellings:
         if found := pattern.match(value):
-            line = name + equals + found.expand(spelling) + value[found.end() :]
-            return _CHECKED_ALIAS.sub(r"\1 = \2 if \2.requires_grad is False else \2[...]", line)
-    return line
+            return found.expand(spelling) + value[found.end() :]
+    return value
 
 
 def _with_direct_reads(body: list[str], module_paths: set[str]) -> list[str]:
@@ -76,8 +111,6 @@ def _with_direct_reads(body: list[str], module_paths: set[str]) -> list[str]:
         found = _ATTRIBUTE.match(value) if name.isidentifier() else None
         *parents, leaf = re.findall(r"\w+", found[0].partition("self")[2]) if found else [""]
         if found and leaf.isidentifier() and ".".join(parents) in module_paths:
-            if owner is None:
-                lines.append(f"amp_is_traced = {modules.SOURCE_OF_IS_TRACED}\n")
             if parents != owner:
                 owner, held = parents, modules.source_of_parameters("amp_owner")
                 lines.append(

@@ -54,12 +54,13 @@ def _is_parameter(node: fx.Node, module: nn.Module) -> bool:
     return node.op == "get_attr" and isinstance(graphs.attribute(module, node.target), nn.Parameter)
 
 
-def drop_unused_views(graph: fx.Graph) -> None:
-    """Export keeps them, and libraries make many, to build a mask from some."""
+def drop_unused_values(graph: fx.Graph) -> None:
+    """Export keeps views and ranges that nothing reads, and libraries make many, to build a mask from some."""
     for node in reversed(graph.nodes):
-        is_view = isinstance(node.target, dispatcher.Op) and node.target.is_view
-        if (is_view or getattr(node.target, "overloadpacket", None) is aten.arange) and not node.users:
-            graph.erase_node(node)
+        if isinstance(op := node.target, dispatcher.Op) and not node.users and not graphs.is_in_place(node):
+            is_pure = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+            if is_pure or op.is_view or op.overloadpacket is aten.arange:
+                graph.erase_node(node)
 
 
 def round_with_torch(graph: fx.Graph) -> None:
