@@ -21,6 +21,7 @@ from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies, results
 from amp_fx.support.batches import Batch
+from amp_fx.support.threads import OnePerThread
 
 Block = Callable[[], AbstractContextManager[object]]
 
@@ -104,7 +105,8 @@ class Captured:
         lowered = self.lowered
         is_plain = self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
         if is_plain and not lowered.writes_to_inputs:
-            self.frame = CompiledFrame(outcome, scope, functools.partial(self.run, weights, dispatcher.without_casting))
+            block = OnePerThread(dispatcher.without_casting)
+            self.frame = CompiledFrame(outcome, scope, functools.partial(self.run, weights, block.get))
 
     def learn_result(self, outputs: Sequence[object], batch: Batch, result: object, *, left_traces: bool) -> None:
         """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""

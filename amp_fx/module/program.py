@@ -163,7 +163,8 @@ class Program:
 
     def for_backward(self) -> list[AbstractContextManager[object]]:
         """What lets the policy reach the checkpoints and the backward passes of a call that is made now."""
-        grad, blocks = torch.is_grad_enabled(), list[AbstractContextManager[object]]()
+        blocks: list[AbstractContextManager[object]] = []
+        grad = torch.is_grad_enabled()
         if not self._is_native or (grad and LINK in vars(self.model)):  # the model may turn grad on
             blocks.append(recomputation.under_same_policy())
         if grad and not self._is_native:  # or `autograd.grad` inside forward would run on a device's thread

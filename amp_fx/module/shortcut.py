@@ -1,9 +1,11 @@
 """The way that the last call took, for a caller whose thread is in the same state as then.
 
 Choosing a route, entering the policy and entering Dynamo take longer than a small model does. Here all that is one
-comparison of dispatch keys, which tell of any tracer, transform or autocast around the call.
+comparison of dispatch keys, which tell of any tracer, transform or autocast around the call. A call that is
+inside another takes no shortcut, so each thread can use the same blocks again and again.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +16,7 @@ from amp_fx.module.program import Program
 from amp_fx.runtime import context
 from amp_fx.runtime.context import Call
 from amp_fx.support.errors import KERNEL_ERRORS
+from amp_fx.support.threads import OnePerThread
 
 if TYPE_CHECKING:
     from amp_fx.capture.capturer import Served
@@ -35,23 +38,23 @@ class ToGraph:
 
     def __init__(self, program: Program, served: "Served", caller: keys.Keys) -> None:
         self._program, self._caller, self._epoch = program, caller, program.epoch
-        self._frame, self._guarded = served.frame, served.keys
-        self._device, self._dtype = program.settings.device, program.settings.dtype
+        self._frame, self._guarded = served.frame, OnePerThread(functools.partial(keys.forced, *served.keys))
+        settings = program.settings
         # The casts of frozen weights outlast a call, and others must not.
-        self._call = None if program.weights.is_trainable else Call(program.settings.rulebook, program.weights.casts())
-        self._sets_dtype = program.settings.enabled is not None
+        self._call = None if program.weights.is_trainable else Call(settings.rulebook, program.weights.casts())
+        self._device, self._dtype = settings.device, settings.dtype
+        # If not, the guards will tell when the caller's dtype has changed.
+        self._sets_dtype = settings.enabled is not None and torch.get_autocast_dtype(self._device) != self._dtype
 
     def call(self, target: Target | None, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         program, active = self._program, context.active
         if keys.current() != self._caller or active.value is not None or program.epoch != self._epoch:
             return MISS
-        outer = torch.get_autocast_dtype(self._device)
         with program.in_place():
+            outer = _set_dtype(self._device, self._dtype) if self._sets_dtype else None
             try:
-                if self._sets_dtype and outer != self._dtype:
-                    torch.set_autocast_dtype(self._device, self._dtype)
                 target = target or program.target
-                with keys.forced(*self._guarded):
+                with self._guarded.value:
                     if not self._frame.holds({"target": target, "args": args, "kwargs": kwargs}):
                         return MISS
                 active.value = self._call or Call(program.settings.rulebook)
@@ -60,7 +63,7 @@ class ToGraph:
                 return MISS
             finally:
                 active.value = None
-                if outer != self._dtype:
+                if outer is not None:
                     torch.set_autocast_dtype(self._device, outer)
 
 
@@ -71,7 +74,7 @@ class ToAutocast:
         self._program, self._caller, self._epoch, self._finish = program, keys.current(), program.epoch, finish
         self._device, self._dtype = program.settings.device, program.settings.dtype
         with program.running(has_graphs=False):
-            self._inside = keys.current()
+            self._inside = OnePerThread(functools.partial(keys.forced, *keys.current()))
 
     @staticmethod
     def is_possible(program: Program) -> bool:
@@ -84,12 +87,13 @@ class ToAutocast:
         program, active = self._program, context.active
         if keys.current() != self._caller or program.epoch != self._epoch or not _is_outermost():
             return MISS
-        outer = torch.get_autocast_dtype(self._device)
+        blocks = program.for_backward()
+        block = context.Together([program.in_place(), *blocks]) if blocks else program.in_place()
+        outer = _set_dtype(self._device, self._dtype)
         torch.autocast_increment_nesting()
         try:
-            torch.set_autocast_dtype(self._device, self._dtype)
             active.value = program.new_call()
-            with context.Together([program.in_place(), *program.for_backward()]), keys.forced(*self._inside):
+            with block, self._inside.value:
                 return self._finish((target or program.target)(*args, **kwargs))
         finally:
             active.value = None
@@ -97,6 +101,13 @@ class ToAutocast:
             torch.set_autocast_cache_enabled(True)
             torch.autocast_decrement_nesting()
             torch.clear_autocast_cache()
+
+
+def _set_dtype(device: str, dtype: torch.dtype) -> torch.dtype:
+    """Returns the one before."""
+    if (before := torch.get_autocast_dtype(device)) != dtype:
+        torch.set_autocast_dtype(device, dtype)
+    return before
 
 
 def _is_outermost() -> bool:

@@ -26,6 +26,17 @@ class PerThread(threading.local, Generic[Value]):
             self.value = outer
 
 
+class OnePerThread(threading.local, Generic[Value]):
+    """What `make` gives, made once for each thread that asks."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self.value = make()
+
+    def get(self) -> Value:
+        """This thread's."""
+        return self.value
+
+
 class Turns(Generic[Kind]):
     """Any number of threads can be inside at once, provided that all have come for the same kind of work.
 
