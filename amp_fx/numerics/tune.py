@@ -149,7 +149,8 @@ class _Search:
         if (error := self._trials.captured_error(policy, worst)) > self._rtol:
             raise TuneError(f"The policy passed its trials, but through transform its error is {error:.2e}.", policy)
         if self._chosen and (advice := self._other_dtype(error)):
-            source.warn(f"tune needed {len(self._chosen)} overrides to reach an error of {error:.1e}.{advice}")
+            count = f"{len(self._chosen)} override{'s' * (len(self._chosen) > 1)}"
+            source.warn(f"tune needed {count} to reach an error of {error:.1e}.{advice}")
         return policy
 
     def _other_dtype(self, reached: float) -> str:
