@@ -25,21 +25,18 @@ _METHODS = {
 
 _ATEN, _NODE = r"torch\.ops\.aten\.", r"([A-Za-z_]\w*)"
 _SPELLINGS = [
-    (re.compile(pattern), spelling)
-    for pattern, spelling in [
-        (rf"{_ATEN}dropout\.default\({_NODE}, [\d.]+, False\)", r"\1"),
-        (rf"{_ATEN}alias\.default\({_NODE}\)", r"\1[...]"),
-        (rf"{_ATEN}sym_size\.int\({_NODE}, ", r"\1.size("),
-        (rf"{_ATEN}to\.dtype_layout\({_NODE}, device = {_NODE}\)", r"\1.to(\2)"),
-        (rf"{_ATEN}({_FUNCTIONAL})\.default\(", r"torch.nn.functional.\1("),
-        (rf"{_ATEN}({_FUNCTIONS})\.default\(", r"torch.\1("),
-        *((rf"{_ATEN}({names})\.{overload}\({_NODE}(?:, |(?=\)))", r"\2.\1(") for overload, names in _METHODS.items()),
-        # A tracer's proxy is not True, so it still meets the check.
-        (r"(torch\.\w+)\((amp_check\w*), (?=['\"])", r"\2 is True or \1(\2, "),
-    ]
+    (rf"{_ATEN}dropout\.default\({_NODE}, [\d.]+, False\)", r"\1"),
+    (rf"{_ATEN}alias\.default\({_NODE}\)", r"\1[...]"),
+    (rf"{_ATEN}sym_size\.int\({_NODE}, ", r"\1.size("),
+    (rf"{_ATEN}to\.dtype_layout\({_NODE}, device = {_NODE}\)", r"\1.to(\2)"),
+    (rf"{_ATEN}({_FUNCTIONAL})\.default\(", r"torch.nn.functional.\1("),
+    (rf"{_ATEN}({_FUNCTIONS})\.default\(", r"torch.\1("),
+    *((rf"{_ATEN}({names})\.{overload}\({_NODE}(?:, |(?=\)))", r"\2.\1(") for overload, names in _METHODS.items()),
+    # A tracer's proxy is not True, so it still meets the check.
+    (r"(torch\.\w+)\((amp_check\w*), (?=['\"])", r"\2 is True or \1(\2, "),
 ]
 _CASTS = [
-    (re.compile(rf"{_ATEN}_to_copy\.default\({_NODE}, dtype = torch\.{dtype}\)"), rf"\1.{method}()")
+    (rf"{_ATEN}_to_copy\.default\({_NODE}, dtype = torch\.{dtype}\)", rf"\1.{method}()")
     for dtype, method in (("float16", "half"), ("bfloat16", "bfloat16"), ("float32", "float"))
 ]
 _ATTRIBUTE = re.compile(r'(?:getattr\()*self(?:\.\w+|, "\w+"\))+(?=;|$)')
@@ -47,18 +44,15 @@ _NUMBER = r"(?:-?\w+)"
 _SLICE = re.compile(rf"{_ATEN}slice\.Tensor\({_NODE}, (\d|-1)((?:, {_NUMBER}){{1,3}})\)")
 _SIZE_LIST = re.compile(rf"{_NODE}\.(view|reshape|expand|permute)\(\[({_NUMBER}(?:, {_NUMBER})*)\]\)")
 _CHECKS = [
-    (re.compile(pattern), spelling)
-    for pattern, spelling in [
-        # One asks for the history of an alias, and that of a tensor that needs no gradient has none.
-        (rf"{_NODE}\[\.\.\.\]", r"\1 if \1.requires_grad is False else \1[...]"),
-        (rf"{_NODE}\.dim\(\)", r"\1.ndim"),
-        (rf"{_NODE}\.size\((\d+)\)", r"\1.shape[\2]"),
-        # Reading a device's name is the slowest of all checks. The dtype matters only where autocast is on.
-        (
-            r"torch\.(?:is_autocast_enabled|get_autocast_dtype)\('(?:cpu|cuda)'\)",
-            rf"{state.SOURCE_OF_ANY_AUTOCAST} and \g<0>",
-        ),
-    ]
+    # One asks for the history of an alias, and that of a tensor that needs no gradient has none.
+    (rf"{_NODE}\[\.\.\.\]", r"\1 if \1.requires_grad is False else \1[...]"),
+    (rf"{_NODE}\.dim\(\)", r"\1.ndim"),
+    (rf"{_NODE}\.size\((\d+)\)", r"\1.shape[\2]"),
+    # Reading a device's name is the slowest of all checks. The dtype matters only where autocast is on.
+    (
+        r"torch\.(?:is_autocast_enabled|get_autocast_dtype)\('(?:cpu|cuda)'\)",
+        rf"{state.SOURCE_OF_ANY_AUTOCAST} and \g<0>",
+    ),
 ]
 
 
@@ -96,9 +90,9 @@ def _faster(line: str, casts: set[str], held: set[str]) -> str:
     return name + equals + value
 
 
-def _respelt(value: str, spellings: list[tuple[re.Pattern[str], str]]) -> str:
+def _respelt(value: str, spellings: list[tuple[str, str]]) -> str:
     for pattern, spelling in spellings:
-        if found := pattern.match(value):
+        if found := re.match(pattern, value):
             return found.expand(spelling) + value[found.end() :]
     return value
 
