@@ -50,19 +50,6 @@ class _Identity(torch.autograd.Function):
         return tensor
 
 
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether `tensor` is dense, of no subclass, and can have no tangent."""
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and torch.autograd.forward_ad._current_level < 0
-
-
-def with_history_of(source: Tensor, values: Tensor) -> Tensor:
-    """A tensor in the memory of `values`, whose gradient goes to `source`, in the dtype of that."""
-    made = torch.ops.aten._unsafe_view.default(source, source.shape)  # which autograd does not take for a view
-    made.data = values
-    return made[...]  # several gradients for it must add up here, in its own dtype
-
-
 def backward_pass() -> int | None:
     """A number for the backward pass that this thread is running, if any."""
     return None if (number := _C._current_graph_task_id()) < 0 else number

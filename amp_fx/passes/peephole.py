@@ -16,7 +16,6 @@ from torch.fx.node import Argument
 
 from amp_fx.compat import graphs
 from amp_fx.passes import marks, recompute
-from amp_fx.runtime import casts
 
 _CONVERSIONS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 _SIZES = ("size", "numel", torch.sym_sum)
@@ -60,19 +59,12 @@ def _bind_directly(node: fx.Node) -> None:
     if node.target == "to" and len(node.args) == 2 and not node.kwargs and isinstance(node.args[1], torch.dtype):
         if node.args[1] in _CONVERSIONS:  # `to` has several signatures to try
             node.target, node.args = _CONVERSIONS[node.args[1]], node.args[:1]
-    elif node.target is casts.reuse_cast and _reuses_our_cast(node):
-        node.target = casts.reuse_own_cast
     elif graphs.IS_ASSERT in node.meta:  # on a GPU, the asynchronous one would end the process
         node.target = graphs.ASSERT
     elif node.target is F.layer_norm:
         node.target, node.args, node.kwargs = (torch.layer_norm, _layer_norm_arguments(*node.args, **node.kwargs), {})
     elif node.target is F.dropout and not (arguments := _dropout_arguments(*node.args, **node.kwargs))[3]:
         node.target, node.args, node.kwargs = torch.dropout, arguments[:3], {}
-
-
-def _reuses_our_cast(node: fx.Node) -> bool:
-    conversion = marks.conversion_of(node.all_input_nodes[1])
-    return conversion is not None and conversion.is_ours
 
 
 def _dropout_arguments(

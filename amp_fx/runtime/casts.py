@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import autograd, tensors
+from amp_fx.compat import tensors
 from amp_fx.compat.dispatcher import Function
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
@@ -49,13 +49,6 @@ class _Recast(torch.autograd.Function):
 def reuse_cast(source: Tensor, converted: Tensor) -> Tensor:
     """A second cast of `source` that shares memory with the first, but sends its gradient back alone."""
     return _Recast.apply(source, converted)
-
-
-def reuse_own_cast(source: Tensor, converted: Tensor) -> Tensor:
-    """The same with no Python in backward, for a cast that nobody else can write to."""
-    return (
-        autograd.with_history_of(source, converted) if autograd.is_ordinary(source) else reuse_cast(source, converted)
-    )
 
 
 @_one_node
