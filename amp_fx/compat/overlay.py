@@ -8,6 +8,7 @@ from typing import Any
 ABSENT: Any = object()
 
 Entry = tuple[dict[str, Any], str, object, object]  # a dictionary, a key, the value found there, its substitute
+Substitute = Callable[[Any], object]  # from the value found, or ABSENT, to what takes its place
 
 _lock = threading.RLock()
 _users: dict[tuple[int, str], list[tuple[object, object]]] = {}  # for each user, the value found and its substitute
@@ -30,27 +31,34 @@ class Overlay:
                 holder[key] = found
 
 
-@contextlib.contextmanager
-def replaced(owner: object, name: str, substitute: Callable[[Any], object]) -> Iterator[None]:
+def replaced(owner: object, name: str, substitute: Substitute) -> contextlib.AbstractContextManager[None]:
     """Give `owner` its own attribute `substitute(found)`, for callers whose substitutes would all do the same."""
-    key = (id(owner), name)
-    with _lock:
-        users = _users.setdefault(key, [])
-        if not users:
-            found = vars(owner).get(name, ABSENT)
-            users.append((found, substitute(found)))
-            _write(owner, name, users[0][1])
-        else:
-            users.append(users[0])
+    return all_replaced([(owner, name, substitute)])
+
+
+@contextlib.contextmanager
+def all_replaced(attributes: Iterable[tuple[object, str, Substitute]]) -> Iterator[None]:
+    """`replaced`, for each of these."""
+    entered: list[tuple[object, str]] = []
     try:
+        with _lock:
+            for owner, name, substitute in attributes:
+                if (users := _users.get(key := (id(owner), name))) is None:
+                    made = substitute(found := vars(owner).get(name, ABSENT))
+                    _write(owner, name, made)
+                    _users[key] = [(found, made)]
+                else:
+                    users.append(users[0])
+                entered.append((owner, name))
         yield
     finally:
         with _lock:
-            found, made = users.pop()
-            if not users:
-                del _users[key]
-                if vars(owner).get(name, ABSENT) is made:
-                    _write(owner, name, found)
+            for owner, name in reversed(entered):
+                found, made = (users := _users[key := (id(owner), name)]).pop()
+                if not users:
+                    del _users[key]
+                    if vars(owner).get(name, ABSENT) is made:
+                        _write(owner, name, found)
 
 
 def _write(owner: object, name: str, value: object) -> None:

@@ -34,12 +34,14 @@ def routing(model: nn.Module, call_module: CallModule) -> Iterator[None]:
     """Send this thread's outermost calls of the modules of `model` to `call_module`."""
     named = list(model.named_modules())
     found = _Routing(context.current().casts, {id(module): path for path, module in named}, call_module)
-    with _routing.set(found), contextlib.ExitStack() as overlays:
-        for _, module in named:
-            if link_of(module) is None:  # else its forward asks for its route
-                substitute = functools.partial(_routed, module)
-                overlays.enter_context(overlay.replaced(module, modules.CALL_OVERRIDE, lambda _, new=substitute: new))  # type: ignore[misc]
+    unlinked = (module for _, module in named if link_of(module) is None)  # the others ask for their route
+    calls = [(module, modules.CALL_OVERRIDE, functools.partial(_routed_call, module)) for module in unlinked]
+    with _routing.set(found), overlay.all_replaced(calls):
         yield
+
+
+def _routed_call(module: nn.Module, found: object) -> Target:
+    return functools.partial(_routed, module)
 
 
 def not_routing() -> contextlib.AbstractContextManager[None]:

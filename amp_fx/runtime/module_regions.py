@@ -87,11 +87,12 @@ def has_forward(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def applied(overridden: Overridden) -> Iterator[None]:
     """Make these modules follow their rules, on this thread."""
-    with in_force.set(overridden), contextlib.ExitStack() as overlays:
-        for module, rule in overridden.values():
-            cls: type = type(module)
-            for name in ("forward", *_other_methods(cls)) if rule.rule else ("forward",):
-                overlays.enter_context(overlay.replaced(module, name, functools.partial(_wrap, module, name)))
+    wrapped: list[tuple[object, str, overlay.Substitute]] = []
+    for module, rule in overridden.values():
+        cls: type = type(module)
+        names = ("forward", *_other_methods(cls)) if rule.rule else ("forward",)
+        wrapped += [(module, name, functools.partial(_wrap, module, name)) for name in names]
+    with in_force.set(overridden), overlay.all_replaced(wrapped):
         yield
 
 
