@@ -25,9 +25,11 @@ def _one_node(function: Function) -> Function:
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a leaf once for the whole call, however many graphs use it, as autocast's cache does."""
     call = None if torch.compiler.is_dynamo_compiling() else context.active.value
-    if call is None or not context.is_cached_by_autocast(weight) or torch.is_inference_mode_enabled():
+    if call is None or not weight.requires_grad or torch.is_inference_mode_enabled():
         return weight.to(dtype)
-    return call.casts.get(weight, dtype)
+    if (made := call.casts.made(weight, dtype)) is not None:  # as at every decoding step but the first
+        return made
+    return call.casts.get(weight, dtype) if context.is_cached_by_autocast(weight) else weight.to(dtype)
 
 
 def forget_weight_casts() -> None:

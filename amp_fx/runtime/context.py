@@ -46,15 +46,18 @@ class WeightCasts:
             cast.detach().copy_(weight.detach())
             self._casts[key] = (weight, tensors.version(weight), cast)
 
+    def made(self, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The cast of `weight` to `dtype`, if there is one and it is up to date."""
+        entry = self._casts.get((id(weight), dtype))
+        return entry[2] if entry is not None and entry[1] == tensors.version(weight) else None
+
     def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
-        key, version = (id(weight), dtype), tensors.version(weight)
-        entry = self._casts.get(key)
-        if entry is None or entry[1] != version:
+        if (cast := self.made(weight, dtype)) is None:
             # A cast that is made without grad must serve the uses that follow, with grad.
             with torch.inference_mode(False), torch.enable_grad():
-                entry = self._casts[key] = (weight, version, weight.to(dtype))
-        return entry[2]
+                self._casts[id(weight), dtype] = (weight, tensors.version(weight), cast := weight.to(dtype))
+        return cast
 
 
 @dataclass(slots=True)
