@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from toy_models import SMALL
 
 import amp_fx
+from amp_fx.capture.capturer import Capturer
 from amp_fx.compat.state import State, nesting
 
 CPU = amp_fx.Policy.load("cpu")
@@ -191,6 +192,64 @@ def test_the_shortcut_to_the_last_graph_checks_every_guard(change, grad):
         change(model)
         x = x.to(model[0].weight.dtype)
         assert_same(eager(mixed)(x), eager(model)(x))
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Embedding(4, 8))
+
+    def forward(self, x, row):
+        return self.step[1](self.step[0](x)) + self.step[2](row)
+
+    def generate(self, x, between):
+        outputs, row = [], torch.tensor(1)
+        for step in range(8):
+            with (step == 5 and between(self, row)) or contextlib.nullcontext():
+                try:
+                    outputs.append(x := self(x, row))
+                except IndexError:
+                    outputs.append(torch.zeros(()))
+        return outputs
+
+
+def doing(change):
+    def between(model, row):
+        change(model, row)
+
+    return between
+
+
+BETWEEN_STEPS = {
+    "a hook": doing(lambda model, _: model.step[0].register_forward_hook(lambda _, args, output: output * 2)),
+    "another layer": doing(lambda model, _: model.step.__setitem__(1, nn.Tanh())),
+    "an attribute": doing(lambda model, _: setattr(model.step[1], "approximate", "tanh")),
+    "a kernel that raises": doing(lambda _, row: row.fill_(9)),
+    "a reset": doing(lambda *_: torch.compiler.reset()),
+    "no autocast": lambda *_: torch.autocast("cpu", enabled=False),
+    "another grad mode": lambda *_: torch.set_grad_enabled(not torch.is_grad_enabled()),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN_STEPS.values(), ids=BETWEEN_STEPS)
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_shortcut_between_the_steps_of_a_method_checks_every_guard(between, grad):
+    model, x = Stepping(), torch.randn(2, 8)
+    with torch.set_grad_enabled(grad):
+        actual = amp_fx.transform(copy.deepcopy(model), "cpu").generate(x, between)
+        expected = eager(model.generate)(x, between)
+    assert_same(actual, expected)
+    assert [each.requires_grad for each in actual] == [each.requires_grad for each in expected]
+    assert not torch.equal(expected[0], model(x, torch.tensor(1)))
+
+
+@torch.no_grad()
+def test_only_the_first_step_of_a_method_enters_dynamo(monkeypatch):
+    mixed, x, entered, run = amp_fx.transform(Stepping(), "cpu"), torch.randn(2, 8), [], Capturer.run
+    mixed.generate(x, lambda *_: None)
+    monkeypatch.setattr(Capturer, "run", lambda *args: entered.append(args) or run(*args))
+    mixed.generate(x, lambda *_: None)
+    assert len(entered) == 1
 
 
 def test_frozen_constants_keep_their_addresses():

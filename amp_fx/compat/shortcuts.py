@@ -1,5 +1,6 @@
 """A frame that Dynamo has compiled, run without Dynamo: its guards are checked, and its code is called."""
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ class CompiledFrame:
         calls = {name: graph for name in code.co_names if name.startswith("__compiled_fn")}
         self.function = types.FunctionType(
             code,
-            {name: scope[name] for name in code.co_names if name in scope}
+            {name: _without_switching(scope[name]) for name in code.co_names if name in scope}
             | calls
             | {"__builtins__": scope["__builtins__"]},
         )
@@ -25,3 +26,11 @@ class CompiledFrame:
         """Whether Dynamo would run this code for a frame with these variables."""
         is_cached = self._guards.cache_entry is not None  # until a reset, or the death of an object that is guarded
         return is_cached and self._frames._stance.stance != "force_eager" and self._check(variables)
+
+
+def _without_switching(value: object) -> object:
+    """Dynamo's helpers switch it off and on again for each size that they read. Here it is off already."""
+    if value is not torch._dynamo.utils:
+        return value
+    helpers = {name: inspect.unwrap(each) for name, each in vars(value).items() if name.startswith("call_")}
+    return types.SimpleNamespace(**vars(value) | helpers)

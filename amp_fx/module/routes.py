@@ -12,6 +12,7 @@ from amp_fx.compat import autograd, dispatcher, exports
 from amp_fx.module import methods
 from amp_fx.module.io_types import Dtypes
 from amp_fx.module.program import Part, Program
+from amp_fx.module.shortcut import Steps
 from amp_fx.runtime import eager
 from amp_fx.runtime.weights import Showing
 from amp_fx.support import copies
@@ -69,14 +70,7 @@ class Guarded:
         """The method runs as Python, and each module that it calls as graphs."""
         if (capturer := program.capturer(self.compiler, in_method=True)) is None:
             return Eager().call_method(program, method, batch)
-
-        def call_module(path: str, target: methods.Target, batch: Batch) -> object:
-            if not program.intercepts_always:  # a method such as `generate` turns grad off only after it has begun
-                dispatcher.set_intercepting(torch.is_grad_enabled())
-                torch.clear_autocast_cache()  # which, unlike our casts, would miss a write to a weight
-            return capturer.run(path, target, batch)
-
-        with program.running(), methods.routing(program.model, call_module):
+        with program.running(), methods.routing(program.model, Steps(program, capturer)):
             result = method(*batch.args, **batch.kwargs)
         return program.finish(result)
 

@@ -2,7 +2,7 @@
 
 Choosing a route, entering the policy and entering Dynamo take longer than a small model does. Here all that is one
 comparison of dispatch keys, which tell of any tracer, transform or autocast around the call. A call that is
-inside another takes no shortcut, so each thread can use the same blocks again and again.
+inside another transformed module takes no shortcut, so each thread can use the same blocks again and again.
 """
 
 import functools
@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from amp_fx.compat import keys, state
+from amp_fx.compat import dispatcher, keys, state
 from amp_fx.module.program import Program
 from amp_fx.runtime import context
 from amp_fx.runtime.context import Call
+from amp_fx.support.batches import Batch
 from amp_fx.support.errors import KERNEL_ERRORS
 from amp_fx.support.threads import OnePerThread
 
 if TYPE_CHECKING:
-    from amp_fx.capture.capturer import Served
+    from amp_fx.capture.capturer import Capturer, Served
 
 Target = Callable[..., object]
 
@@ -33,13 +34,28 @@ class Shortcut(Protocol):
         """The result of `target`, or else of the program's own. `MISS` if nothing has been done."""
 
 
+class _Graph:
+    """A graph that has served a call, without Dynamo around it. Every guard is still checked."""
+
+    def __init__(self, served: "Served") -> None:
+        self._frame, self._guarded = served.frame, OnePerThread(functools.partial(keys.forced, *served.keys))
+
+    def call(self, target: Target, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        try:
+            with self._guarded.value:
+                if not self._frame.holds({"target": target, "args": args, "kwargs": kwargs}):
+                    return MISS
+            return self._frame.function(target, args, kwargs)
+        except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
+            return MISS
+
+
 class ToGraph:
-    """Straight to the graph that served a call which began with the keys `caller`. Every guard is still checked."""
+    """Straight to the graph that served a call which began with the keys `caller`."""
 
     def __init__(self, program: Program, served: "Served", caller: keys.Keys) -> None:
         self._program, self._caller, self._epoch = program, caller, program.epoch
-        self._frame, self._guarded = served.frame, OnePerThread(functools.partial(keys.forced, *served.keys))
-        settings = program.settings
+        self._graph, settings = _Graph(served), program.settings
         # The casts of frozen weights outlast a call, and others must not.
         self._call = None if program.weights.is_trainable else Call(settings.rulebook, program.weights.casts())
         self._device, self._dtype = settings.device, settings.dtype
@@ -53,18 +69,34 @@ class ToGraph:
         with program.in_place():
             outer = _set_dtype(self._device, self._dtype) if self._sets_dtype else None
             try:
-                target = target or program.target
-                with self._guarded.value:
-                    if not self._frame.holds({"target": target, "args": args, "kwargs": kwargs}):
-                        return MISS
                 active.value = self._call or Call(program.settings.rulebook)
-                return self._frame.function(target, args, kwargs)
-            except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
-                return MISS
+                return self._graph.call(target or program.target, args, kwargs)
             finally:
                 active.value = None
                 if outer is not None:
                     torch.set_autocast_dtype(self._device, outer)
+
+
+class Steps:
+    """Runs the modules that one call of a method calls. A decoding step goes straight to the graph of the last."""
+
+    def __init__(self, program: Program, capturer: "Capturer") -> None:
+        self._program, self._capturer = program, capturer
+        self._last: dict[str, tuple[keys.Keys, _Graph]] = {}  # by path, with the keys that the step began with
+
+    @dispatcher.untraced
+    def __call__(self, path: str, target: Target, batch: Batch) -> object:
+        if not self._program.intercepts_always:  # a method such as `generate` turns grad off only after it has begun
+            dispatcher.set_intercepting(torch.is_grad_enabled())
+            torch.clear_autocast_cache()  # which, unlike our casts, would miss a write to a weight
+        caller, last = keys.current(), self._last.get(path)
+        if last and last[0] == caller and (result := last[1].call(target, batch.args, batch.kwargs)) is not MISS:
+            return result
+        self._capturer.served.value = None
+        result = self._capturer.run(path, target, batch)
+        if (served := self._capturer.served.value) is not None and served.path == path:
+            self._last[path] = caller, _Graph(served)
+        return result
 
 
 class ToAutocast:
