@@ -199,7 +199,9 @@ def test_the_cause_of_a_refusal_is_named(build, options, message):
 
 def test_it_says_when_the_other_dtype_would_do_better():
     model, batches = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), [torch.randn(8, 16)]
-    with pytest.warns(UserWarning, match="In float16, the error is .* consider that dtype"):
+    with pytest.warns(
+        UserWarning, match="In float16, the error is .* larger, but within rtol=0.002: consider that dtype"
+    ):
         assert amp_fx.tune(model, batches, "cpu", torch.bfloat16, rtol=2e-3).overrides
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert amp_fx.tune(model, batches, "cpu", torch.float16, rtol=1e-4).overrides

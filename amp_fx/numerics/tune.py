@@ -154,14 +154,16 @@ class _Search:
         return policy
 
     def _other_dtype(self, reached: float) -> str:
-        """A sentence, if the other 16-bit dtype does better with no further override."""
+        """A sentence, if the other 16-bit dtype does better, or well enough, with no further override."""
         if (trials := self._trials.in_other_dtype()) is None:
             return ""
         error = trials.score(self._base, validate=False).error
         is_better = math.isfinite(error) and error <= max(reached, self._rtol)
         if not is_better or trials.watch(self._base, self._headroom).faults:
             return ""
-        return f" In {dtype_name(trials.dtype)}, the error is {error:.1e} with no such override: consider that dtype."
+        found = f"In {dtype_name(trials.dtype)}, the error is {error:.1e} with no such override"
+        caveat = "" if error <= reached else f", which is larger, but within rtol={self._rtol:g}"
+        return f" {found}{caveat}: consider that dtype."
 
     # Range
 
