@@ -1,7 +1,11 @@
+import logging
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# pytest gives a handler to each logger that does not propagate, and Dynamo would then write out all that it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_addoption(parser):
