@@ -125,6 +125,83 @@ def test_a_method_sees_writes_that_no_version_counter_does(step):
     assert_same(transform(copy.deepcopy(model), x).fit(x), eager(model.fit)(x))
 
 
+class Halving(Model):
+    def halves(self, x):
+        seen = []
+        for _ in range(3):
+            seen.append(self.fc(x))
+            torch._dynamo.graph_break()  # in a loop, so that no graph holds what follows
+            self.fc.weight.data.mul_(0.5)
+            torch.clear_autocast_cache()
+        return seen
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", ["halves", "forward"])
+@pytest.mark.parametrize("capture", [True, False])
+def test_python_outside_a_graph_can_clear_the_cache(grad, name, capture):
+    model, x, clear = Halving(Halving.halves, fc=nn.Linear(8, 8)), torch.randn(2, 8), torch.clear_autocast_cache
+    policy = amp_fx.Policy.load("cpu").override("fp32", ops="gelu")  # so that autocast's own cache is never used
+    mixed = transform(copy.deepcopy(model), examples=False, capture=capture, policy=policy)
+    with torch.set_grad_enabled(grad):
+        expected = eager(getattr(model, name))(x)
+        assert_same(getattr(mixed, name)(x), expected)
+    assert expected[0].dtype == BF16 and not torch.equal(*expected[:2]) and torch.clear_autocast_cache is clear
+
+
+@pytest.mark.parametrize("wrap", [amp_fx.transform, amp_fx.apply])
+def test_an_override_of_operators_holds_in_the_modules_that_a_method_calls(wrap):
+    class Inner(Model):
+        def decode(self, x):
+            return self.fc(x)
+
+    class Outer(Model):
+        def generate(self, x):
+            return [each(x) for each in (self.b.fc, self.b.fc, self.b.decode, self.b.decode, self.b.fc)]
+
+    model, x = Outer(None, b=Inner(None, fc=nn.Linear(8, 8))), torch.randn(2, 8)
+    low, full = eager(model.b.fc)(x), model.b.fc(x)
+    policy = amp_fx.Policy.load("cpu").override("lower", modules="b").override("fp32", modules="b", ops="linear")
+    assert_same(wrap(model, "cpu", policy=policy).generate(x), [low, low, full, full, low])
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result * 2 if function is F.linear else result
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_function_mode_around_a_call_acts_once(grad):
+    model, x = mlp(), torch.randn(2, 8)
+    mixed = transform(model, x)
+    for mode in (contextlib.nullcontext, Doubling, Doubling, contextlib.nullcontext, Doubling):
+        with torch.set_grad_enabled(grad), mode():
+            assert_same([mixed(x), mixed(x)], [eager(model)(x)] * 2)
+
+
+@pytest.mark.parametrize("between", [lambda: None, torch._dynamo.graph_break], ids=["whole", "break"])
+def test_a_function_mode_inside_a_call_acts_once(between):
+    def forward(m, x):
+        with Doubling():
+            x = m.fc(x)
+            between()
+            x = m.inner(x)
+        return m.fc(x)
+
+    model, x = (
+        Model(forward, fc=nn.Linear(8, 8), inner=Model(lambda m, x: m.fc(x), fc=nn.Linear(8, 8))),
+        torch.randn(2, 8),
+    )
+    mixed = transform(model, examples=False)
+    assert_same([mixed(x), mixed(x)], [eager(model)(x)] * 2)
+
+
+def test_a_default_device_does_not_prevent_capture():
+    with torch.device("cpu"):
+        check(mlp(), torch.randn(2, 8))
+
+
 def test_a_frozen_module_keeps_the_gradient_of_a_tensor_from_outside():
     scale = torch.ones(8, requires_grad=True)
     model, x = Model(lambda m, x: x @ (m.w * scale), w=weight(8, 8)).eval(), torch.randn(2, 8)

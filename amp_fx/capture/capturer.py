@@ -69,7 +69,7 @@ class _Stop(BaseException):
 
 
 class _Failed(BaseException):
-    """A whole graph has raised, and changed nothing."""
+    """A whole graph has raised, and written to nothing."""
 
 
 _attempt: PerThread[_Attempt] = PerThread()
@@ -300,6 +300,8 @@ def _call_untraced(target: Target, batch: Batch) -> object:
 def _on_frame(frame: dynamo.Frame) -> dynamo.Outcome:
     attempt, call = _attempt.value, context.active.value
     if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
+        return frame.run_eagerly()
+    if tensors.has_function_mode():  # Dynamo would trace it into the graph, and it would act again as that runs
         return frame.run_eagerly()
     tracing = context.active.set(replace(call, handler=eager.under_dynamo(mending.break_graph)))
     as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()

@@ -28,7 +28,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from amp_fx.compat import branches, graphs, guards, handlers, keys, libraries, modules, registries, sizes, switches
 from amp_fx.compat.handlers import Handler
 from amp_fx.compat.patches import Patch
-from amp_fx.compat.state import State
+from amp_fx.compat.state import State, clear_cache
 
 Original = Callable[..., Any]
 
@@ -329,7 +329,7 @@ def _returning_self(enter: Original, region: Variable, *args: object) -> Variabl
 
 @functools.cache
 def _object_rules(rules: Original) -> dict[object, object]:
-    return rules() | {torch.clear_autocast_cache: TorchInGraphFunctionVariable}
+    return rules() | {clear_cache: TorchInGraphFunctionVariable}
 
 
 def _keep_generator(unpack: Original, frame: Frame) -> None:

@@ -31,6 +31,7 @@ class Patch(enum.Enum):
         "a recomputation must follow the policy",
     )
     REENTRANT_CHECKPOINT = ("torch.utils.checkpoint:CheckpointFunction", "likewise")
+    CLEAR_CACHE = ("torch:clear_autocast_cache", "Python outside a graph must be able to drop our casts of weights too")
     STANCE = (
         "torch._dynamo.eval_frame:_callback_from_stance",
         "a stance that delays or replaces the backend would replace the lowering",

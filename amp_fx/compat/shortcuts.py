@@ -29,7 +29,7 @@ class CompiledFrame:
 
 
 def _without_switching(value: object) -> object:
-    """Dynamo's helpers switch it off and on again for each size that they read. Here it is off already."""
+    """`call_size` and its like switch Dynamo off and on again at each use. Here it is off already."""
     if value is not torch._dynamo.utils:
         return value
     helpers = {name: inspect.unwrap(each) for name, each in vars(value).items() if name.startswith("call_")}

@@ -10,6 +10,8 @@ from amp_fx.compat import dispatcher
 
 SOURCE_OF_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled()"  # for the CPU or CUDA, among others
 
+clear_cache = torch.clear_autocast_cache  # the original, which `Patch.CLEAR_CACHE` leaves alone
+
 
 @dataclass(frozen=True)
 class State:
@@ -47,7 +49,7 @@ class State:
             yield
         finally:
             if torch.autocast_decrement_nesting() == 0:
-                torch.clear_autocast_cache()
+                clear_cache()
             outer.install(over=State.current())
 
     def dtype(self, device: str) -> torch.dtype:
@@ -90,12 +92,12 @@ class Block:
             torch.set_autocast_dtype(device, self._dtype)
             torch.set_autocast_cache_enabled(True)
         if self._is_apart:  # the cache does not tell dtypes apart
-            torch.clear_autocast_cache()
+            clear_cache()
 
     def __exit__(self, *exception: object) -> None:
         on, low, cache = self._outer
         if torch.autocast_decrement_nesting() == 0 or self._is_apart:
-            torch.clear_autocast_cache()
+            clear_cache()
         _switch(dispatcher.autocasting_devices(), on)
         torch.set_autocast_dtype(self._device, low)
         torch.set_autocast_cache_enabled(cache)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     SUPPORTED_NODES,
@@ -132,6 +133,11 @@ def is_batched(tensor: Tensor) -> bool:
 def in_func_transform() -> bool:
     """Whether the caller is inside a `torch.func` transform."""
     return _C._functorch.maybe_current_level() is not None
+
+
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than the one behind `with torch.device(...)`."""
+    return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def unreadable_like(tensor: Tensor, dtype: torch.dtype, message: str) -> Tensor:

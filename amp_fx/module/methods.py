@@ -35,12 +35,12 @@ def routing(model: nn.Module, call_module: CallModule) -> Iterator[None]:
     named = list(model.named_modules())
     found = _Routing(context.current().casts, {id(module): path for path, module in named}, call_module)
     unlinked = (module for _, module in named if link_of(module) is None)  # the others ask for their route
-    calls = [(module, modules.CALL_OVERRIDE, functools.partial(_routed_call, module)) for module in unlinked]
+    calls = [(module, modules.CALL_OVERRIDE, functools.partial(_substitute_call, module)) for module in unlinked]
     with _routing.set(found), overlay.all_replaced(calls):
         yield
 
 
-def _routed_call(module: nn.Module, found: object) -> Target:
+def _substitute_call(module: nn.Module, _replaced: object) -> Target:
     return functools.partial(_routed, module)
 
 

@@ -17,7 +17,7 @@ from amp_fx.module.io_types import IoTypes
 from amp_fx.module.links import LINK
 from amp_fx.module.models import Function
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime import context, eager, flat_graphs, module_regions, recomputation
+from amp_fx.runtime import casts, context, eager, flat_graphs, module_regions, recomputation
 from amp_fx.runtime.context import Call, Handler
 from amp_fx.runtime.module_regions import ModuleRule
 from amp_fx.runtime.weights import Showing, Weights
@@ -183,6 +183,8 @@ class Program:
         blocks = [self.in_place(showing), *self.for_backward(), self.settings.block(previewing=previewing)]
         # A weight that graphs and Python both use must have one cast, for its gradients to add up as in eager.
         intercepts = self.intercepts_always or handler is not None or (has_graphs and torch.is_grad_enabled())
+        if intercepts or has_graphs:
+            blocks.append(Patch.CLEAR_CACHE.applied(lambda _: casts.clear_caches))
         return context.Running(self.new_call(handler), blocks, intercepts)
 
     def capturer(self, compiler: object = None, *, in_method: bool = False) -> "Capturer | None":

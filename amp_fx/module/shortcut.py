@@ -2,7 +2,7 @@
 
 Choosing a route, entering the policy and entering Dynamo take longer than a small model does. Here all that is one
 comparison of dispatch keys, which tell of any tracer, transform or autocast around the call. A call that is
-inside another transformed module takes no shortcut, so each thread can use the same blocks again and again.
+inside another transformed module takes no `Shortcut`, so each thread can use the same blocks again and again.
 """
 
 import functools
@@ -46,7 +46,7 @@ class _Graph:
                 if not self._frame.holds({"target": target, "args": args, "kwargs": kwargs}):
                     return MISS
             return self._frame.function(target, args, kwargs)
-        except KERNEL_ERRORS:  # the graph has changed nothing, and the long way gives the model's own error
+        except KERNEL_ERRORS:  # the graph has written to nothing, and the long way gives the model's own error
             return MISS
 
 
@@ -78,7 +78,10 @@ class ToGraph:
 
 
 class Steps:
-    """Runs the modules that one call of a method calls. A decoding step goes straight to the graph of the last."""
+    """Runs the modules that one call of a method calls. A decoding step goes straight to the graph of the last.
+
+    It lasts for that call alone, so the program forgets nothing meanwhile, and the method's route does the finishing.
+    """
 
     def __init__(self, program: Program, capturer: "Capturer") -> None:
         self._program, self._capturer = program, capturer
@@ -86,9 +89,11 @@ class Steps:
 
     @dispatcher.untraced
     def __call__(self, path: str, target: Target, batch: Batch) -> object:
+        if (call := context.current()).scope and call.rulebook.overrides_operators(call.scope):
+            return target(*batch.args, **batch.kwargs)  # no guard tells such a call from one outside the scope
         if not self._program.intercepts_always:  # a method such as `generate` turns grad off only after it has begun
             dispatcher.set_intercepting(torch.is_grad_enabled())
-            torch.clear_autocast_cache()  # which, unlike our casts, would miss a write to a weight
+            state.clear_cache()  # which, unlike our casts, would miss a write to a weight
         caller, last = keys.current(), self._last.get(path)
         if last and last[0] == caller and (result := last[1].call(target, batch.args, batch.kwargs)) is not MISS:
             return result
@@ -132,7 +137,7 @@ class ToAutocast:
             torch.set_autocast_dtype(self._device, outer)
             torch.set_autocast_cache_enabled(True)
             torch.autocast_decrement_nesting()
-            torch.clear_autocast_cache()
+            state.clear_cache()
 
 
 def _set_dtype(device: str, dtype: torch.dtype) -> torch.dtype:

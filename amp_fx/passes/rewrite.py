@@ -6,7 +6,7 @@ from typing import assert_never
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import graphs, tensors
+from amp_fx.compat import graphs, state, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import marks, probe
 from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype
@@ -59,7 +59,7 @@ class _Rewriter:
                 case RunOpaque():
                     self._make_opaque(node, decision)
                 case None:
-                    if node.target is torch.clear_autocast_cache:
+                    if node.target is state.clear_cache:
                         self._clear_cache(node)
                 case unknown:
                     assert_never(unknown)

@@ -50,6 +50,10 @@ class Rulebook:
         is_own_table = Policy(replace(document, overrides=())) == _own_policy(self.device)
         return is_own_table and not any(each.ops for each in document.overrides)
 
+    def overrides_operators(self, scope: Scope) -> bool:
+        """Whether any override of `scope` is one of operators."""
+        return any(self.policy.overrides[index].ops for index in scope)
+
     def verdict(self, op: Op, device: str, scope: Scope = ()) -> Verdict | None:
         """None means that `op` has no rule, though the operators that it calls may."""
         if operators.is_custom(op):  # its author can register a kernel at any time

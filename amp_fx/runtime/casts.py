@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import tensors
+from amp_fx.compat import dispatcher, state, tensors
 from amp_fx.compat.dispatcher import Function
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
@@ -27,7 +27,8 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     call = None if torch.compiler.is_dynamo_compiling() else context.active.value
     if call is None or not weight.requires_grad or torch.is_inference_mode_enabled():
         return weight.to(dtype)
-    if (made := call.casts.made(weight, dtype)) is not None:  # as at every decoding step but the first
+    # As at every decoding step but the first. What frozen weights store needs no grad, and so is not found here.
+    if (made := call.casts.made(weight, dtype)) is not None:
         return made
     return call.casts.get(weight, dtype) if context.is_cached_by_autocast(weight) else weight.to(dtype)
 
@@ -36,6 +37,13 @@ def forget_weight_casts() -> None:
     """Stands for the author's `torch.clear_autocast_cache()`."""
     if not torch.compiler.is_dynamo_compiling() and (call := context.active.value) is not None:
         call.casts.forget()
+
+
+@dispatcher.untraced
+def clear_caches() -> None:
+    """Takes the place of `torch.clear_autocast_cache` for Python that runs outside a graph."""
+    state.clear_cache()
+    forget_weight_casts()
 
 
 class _Recast(torch.autograd.Function):
