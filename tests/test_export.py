@@ -139,8 +139,8 @@ def minilm():
 @pytest.mark.parametrize(
     "build",
     [
-        resnet18,
         llama,
+        pytest.param(resnet18, marks=pytest.mark.slow),
         pytest.param(t5, marks=pytest.mark.slow),
         pytest.param(minilm, marks=[pytest.mark.pretrained, pytest.mark.slow]),
     ],

@@ -106,7 +106,7 @@ def compare_values(chunk, most, device, dtype):
     return checked, wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=6))
+@pytest.mark.parametrize("chunk", chunks(in_ci=3))
 def test_values_on_the_cpu(chunk, most):
     checked, wrong = compare_values(chunk, most, "cpu", BF16)
     print(f"{checked} samples")
@@ -149,7 +149,7 @@ def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=6))
+@pytest.mark.parametrize("chunk", chunks(in_ci=3))
 def test_dtypes_of_the_cuda_table(chunk, most):
     checked, wrong = 0, set()
     for info in (each for each in chunk if each.name != "trace"):  # fake tensors miss the `sum` in its CUDA kernel

@@ -91,6 +91,7 @@ def test_generation_is_bit_equal(name, frozen):
     assert autocast_hits(lambda: mixed.generate(**inputs)) == 0
 
 
+@pytest.mark.slow  # the Trainer notebook covers this model in every run
 @torch.no_grad()
 def test_flan_t5_overflows_in_wo_and_an_override_mends_it():
     model, (batch, *_), held_out = seq2seq("google/flan-t5-small")
