@@ -79,6 +79,12 @@ def sliced(m, x):
     return h[:, 1:, ::2].reshape(x.shape[0], -1), h[..., -3:-1].permute(2, 0, 1), h[:, 2:]
 
 
+def numbers_first(m, x):
+    h = m.fc(x)
+    operators = (torch.add, torch.sub, torch.mul, torch.div)
+    return [op(number, h) for op in operators for number in (x.shape[1], math.inf, 2)]
+
+
 def integer_parameter():
     order = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
     return Model(lambda m, x: (x @ m.w)[..., m.order], w=weight(8, 4), order=order)
@@ -91,6 +97,7 @@ MODELS = {
     "random factory": lambda: Model(noisy, fc=nn.Linear(8, 8)),
     "slices and sizes": lambda: Model(sliced, fc=nn.Linear(8, 8), table=torch.randn(1, 20, 8), row=torch.randn(8)),
     "rounded size": lambda: Model(floored, fc=nn.Linear(8, 8)),
+    "numbers first": lambda: Model(numbers_first, fc=nn.Linear(8, 8)),
     "integer parameter": integer_parameter,
     "keyword names": lambda: nn.Sequential(
         collections.OrderedDict({"in": nn.Linear(8, 8), "graph": nn.GELU(), "a b": nn.Linear(8, 2)})
@@ -124,6 +131,51 @@ def test_a_pattern_can_be_replaced():
     assert len(fx.replace_pattern(graph, lambda h: aten.relu.default(h), lambda h: aten.tanh.default(h))) == 1
     model.body = expected
     assert_same(graph(x), eager(model)(x))
+
+
+def first_call_of(graph, target):
+    return graph.graph.find_nodes(op="call_function", target=target)[0]
+
+
+@pytest.mark.parametrize("tool", ["as it is", "deepcopy"])
+def test_its_nodes_are_aten_and_its_code_calls_bindings(tool):
+    graph = TOOLS[tool](graph_of(MODELS["slices and sizes"]()), None)
+    assert first_call_of(graph, aten.linear.default) and first_call_of(graph, aten.slice.Tensor)
+    for spelling in ("torch.nn.functional.linear(", ".bfloat16()", "[:, :, -3:-1]", ".permute(2, 0, 1)"):
+        assert spelling in graph.code
+
+
+@pytest.mark.parametrize("tool", ["as it is", "deepcopy", "Transformer"])
+@pytest.mark.parametrize("first", ["size", "tensor", math.inf, complex(0, -math.inf)], ids=str)
+def test_code_follows_an_edit_of_the_nodes(first, tool):
+    graph, x = TOOLS[tool](graph_of(pooled()), None), torch.randn(3, 7, 8)
+    division = first_call_of(graph, aten.div.Tensor)
+    total, size = division.args
+    with graph.graph.inserting_before(division):  # these nodes have no values
+        total = graph.graph.call_function(aten.to.dtype, (total, FP32))
+        nodes = {"size": graph.graph.call_function(abs, (size,)), "tensor": total}
+    division.target, division.args = aten.mul.Tensor, (nodes.get(first, first), total)
+    graph.recompile()
+    assert ("torch.ops.aten.mul" in graph.code) == (first != "tensor")
+    torch.testing.assert_close(graph(x), fx.Interpreter(graph).run(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_cast_that_is_edited_into_a_copy_copies():
+    graph, x = graph_of(nn.Linear(8, 8)), torch.randn(3, 7, 8)
+    casts = graph.graph.find_nodes(op="call_function", target=aten._to_copy.default)
+    (cast,) = [node for node in casts if node.args[0].op == "placeholder"]
+    cast.kwargs = {"dtype": FP32}
+    graph.graph.output_node().args = (cast,)
+    graph.graph.erase_node(first_call_of(graph, aten.linear.default))
+    graph.recompile()
+    assert torch.equal(graph(x), x) and graph(x).data_ptr() != x.data_ptr()
+
+
+def test_a_hook_on_its_code_runs_beside_the_bindings():
+    graph = graph_of(pooled())
+    graph.graph.on_generate_code(lambda _: lambda body: ["hooked = True\n", *body])
+    graph.recompile()
+    assert "hooked = True" in graph.code and "torch.nn.functional.linear(" in graph.code
 
 
 def test_it_runs_where_amp_fx_and_transformers_are_missing(tmp_path):

@@ -1,115 +1,197 @@
-"""Faster code for a plain graph. Its nodes stay aten operators, and its code reaches them through Python's bindings.
+"""Faster code for a plain graph: its nodes stay aten operators, and its code calls their bindings.
 
-A call through `torch.ops` costs three times as much as one of a binding, and each step of `self.a.b.weight` a failed
-lookup. Together they take longer than the kernels of a small model.
+A call through `torch.ops` costs three times as much as one of a Python binding, and each step of
+`self.a.b.weight` a failed lookup. Together they take longer than the kernels of a small model.
 """
 
-import re
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
-from amp_fx.compat import graphs, modules, state
-from amp_fx.passes import marks
+from amp_fx.compat import dispatcher, graphs, modules, programs, state, tensors
+from amp_fx.passes import checks
 
-# Bindings that take the arguments of these overloads, in the same order and under the same names.
-_FUNCTIONAL = "gelu|linear|scaled_dot_product_attention"
-_FUNCTIONS = "arange|batch_norm|bmm|cat|conv1d|conv2d|dropout|embedding|layer_norm|matmul|mm|stack"
-_METHODS = {
-    "default": "contiguous|cos|expand|gather|neg|permute|relu|reshape|rsqrt|sigmoid|sin|tanh|unsqueeze|view",
-    "Tensor": "add|div|mul|sub",
-    "int": "select|softmax|transpose",
-    "Scalar": "ge",
-    "dim": "mean",
-    "Tensor_Scalar": "pow",
-}
+aten = torch.ops.aten
 
-_ATEN, _NODE = r"torch\.ops\.aten\.", r"([A-Za-z_]\w*)"
-_SPELLINGS = [
-    (rf"{_ATEN}dropout\.default\({_NODE}, [\d.]+, False\)", r"\1"),
-    (rf"{_ATEN}alias\.default\({_NODE}\)", r"\1[...]"),
-    (rf"{_ATEN}sym_size\.int\({_NODE}, ", r"\1.size("),
-    (rf"{_ATEN}to\.dtype_layout\({_NODE}, device = {_NODE}\)", r"\1.to(\2)"),
-    (rf"{_ATEN}({_FUNCTIONAL})\.default\(", r"torch.nn.functional.\1("),
-    (rf"{_ATEN}({_FUNCTIONS})\.default\(", r"torch.\1("),
-    *((rf"{_ATEN}({names})\.{overload}\({_NODE}(?:, |(?=\)))", r"\2.\1(") for overload, names in _METHODS.items()),
-    # A tracer's proxy is not True, so it still meets the check.
-    (r"(torch\.\w+)\((amp_check\w*), (?=['\"])", r"\2 is True or \1(\2, "),
-]
-_CASTS = [
-    (rf"{_ATEN}_to_copy\.default\({_NODE}, dtype = torch\.{dtype}\)", rf"\1.{method}()")
-    for dtype, method in (("float16", "half"), ("bfloat16", "bfloat16"), ("float32", "float"))
-]
-_ATTRIBUTE = re.compile(r'(?:getattr\()*self(?:\.\w+|, "\w+"\))+(?=;|$)')
-_NUMBER = r"(?:-?\w+)"
-_SLICE = re.compile(rf"{_ATEN}slice\.Tensor\({_NODE}, (\d|-1)((?:, {_NUMBER}){{1,3}})\)")
-_SIZE_LIST = re.compile(rf"{_NODE}\.(view|reshape|expand|permute)\(\[({_NUMBER}(?:, {_NUMBER})*)\]\)")
-_CHECKS = [
-    # One asks for the history of an alias, and that of a tensor that needs no gradient has none.
-    (rf"{_NODE}\[\.\.\.\]", r"\1 if \1.requires_grad is False else \1[...]"),
-    (rf"{_NODE}\.dim\(\)", r"\1.ndim"),
-    (rf"{_NODE}\.size\((\d+)\)", r"\1.shape[\2]"),
-    # Reading a device's name is the slowest of all checks. The dtype matters only where autocast is on.
-    (
-        r"torch\.(?:is_autocast_enabled|get_autocast_dtype)\('(?:cpu|cuda)'\)",
-        rf"{state.SOURCE_OF_ANY_AUTOCAST} and \g<0>",
-    ),
-]
+_CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
+# Arguments whose `repr` is their source. That of a node is its variable, while FX generates code.
+_PRINTABLE = (fx.Node, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def use_in(module: fx.GraphModule) -> None:
-    """Generate the code of `module` in this way from now on."""
+    """Generate the code of `module`, and of copies of its graph, in this way from now on."""
     paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
-    # A copy in the same dtype is no conversion, and must stay a copy.
-    copies = module.graph.find_nodes(op="call_function", target=graphs.TO_COPY)
-    casts = {node.name for node in copies if marks.conversion_of(node)}
-    held = {node.name for node in module.graph.find_nodes(op="get_attr")}
-
-    def transform(body: list[str]) -> list[str]:
-        lines = _with_direct_reads([_faster(line, casts, held) for line in body], paths)
-        return [f"amp_is_traced = {modules.SOURCE_OF_IS_TRACED}\n", *lines]
-
-    module.graph.on_generate_code(lambda _: transform)
+    module.graph.set_codegen(programs.EditingCodeGen(functools.partial(_respelt, paths)))
     module.recompile()
 
 
-def _faster(line: str, casts: set[str], held: set[str]) -> str:
-    """`held` names the module's own tensors. A tracer leaves its buffers real, and those take no proxy in an index."""
-    name, equals, value = line.partition(" = ")
-    if not name.isidentifier():
-        return line
-    value = _respelt(value, [*_SPELLINGS, *(_CASTS if name in casts else ())])
-    if name.startswith("amp_check"):
-        value = _respelt(value, _CHECKS)
-    elif found := _SLICE.match(value):
-        whole = "..., " if found[2] == "-1" else ":, " * int(found[2])
-        bounds = found[3].removeprefix(", ").split(", ")
-        indexed = f"{found[1]}[{whole}{':'.join(bounds)}{':' * (len(bounds) == 1)}]"
-        value = (f"{found[0]} if amp_is_traced else " if found[1] in held else "") + indexed + value[found.end() :]
-    elif (found := _SIZE_LIST.match(value)) and found[1] not in held:
-        value = found.expand(r"\1.\2(\3)") + value[found.end() :]
-    return name + equals + value
+def _respelt(module_paths: set[str], body: list[str], nodes: Iterable[fx.Node]) -> list[str]:
+    """`body`, with a faster statement for each node that has one.
+
+    Parameters come from their module's dictionary, unless they have left it, or a tracer must see
+    them read.
+    """
+    named = {repr(node): node for node in nodes}
+    items, last_owner = [f"amp_is_traced = {modules.SOURCE_OF_IS_TRACED}\n"], None
+    for item in body:
+        node = named.get(item.partition(" = ")[0])
+        if node is not None and node.op == "get_attr":
+            *owner, leaf = str(node.target).split(".")
+            if leaf.isidentifier() and ".".join(owner) in module_paths:
+                if owner != last_owner:
+                    items.append(_owner_lookup(last_owner := owner))
+                item = f"{node!r} = amp_held[{leaf!r}] if {leaf!r} in amp_held else amp_owner.{leaf}"
+        elif node is not None and (expression := _expression(node)):
+            item = f"{node!r} = {expression}"
+        items.append(item)
+    return items
 
 
-def _respelt(value: str, spellings: list[tuple[str, str]]) -> str:
-    for pattern, spelling in spellings:
-        if found := re.match(pattern, value):
-            return found.expand(spelling) + value[found.end() :]
-    return value
+def _owner_lookup(names: list[str]) -> str:
+    owner, held = modules.source_of_submodule(names), modules.source_of_parameters("amp_owner")
+    return f"amp_owner = {owner};  amp_held = () if amp_is_traced else {held}\n"
 
 
-def _with_direct_reads(body: list[str], module_paths: set[str]) -> list[str]:
-    """Parameters come from their module's dictionary, unless they have left it, or a tracer must see them read."""
-    lines, owner = [], None
-    for line in body:
-        name, _, value = line.partition(" = ")
-        found = _ATTRIBUTE.match(value) if name.isidentifier() else None
-        *parents, leaf = re.findall(r"\w+", found[0].partition("self")[2]) if found else [""]
-        if found and leaf.isidentifier() and ".".join(parents) in module_paths:
-            if parents != owner:
-                owner, held = parents, modules.source_of_parameters("amp_owner")
-                lines.append(
-                    f"amp_owner = {modules.source_of_submodule(parents)};  amp_held = () if amp_is_traced else {held}\n"
-                )
-            line = f"{name} = amp_held[{leaf!r}] if {leaf!r} in amp_held else amp_owner.{leaf}{value[found.end() :]}"
-        lines.append(line)
-    return lines
+def _expression(node: fx.Node) -> str | None:
+    """The faster way to write the call that `node` makes, or None to leave it to FX."""
+    spelling = _SPELLINGS.get(node.target) if node.op in ("call_function", "call_method") else None
+    if spelling is None or (spelling.needs_tensor and not (node.args and _is_tensor(node.args[0]))):
+        return None
+    leaves = tensors.tree_leaves((node.args, node.kwargs))
+    return spelling.write(node) if all(isinstance(leaf, _PRINTABLE) for leaf in leaves) else None
+
+
+def _is_tensor(argument: object) -> bool:
+    """Whether this is a node that gives a tensor. Those that a later pass makes may lack values."""
+    if not isinstance(argument, fx.Node):
+        return False
+    if isinstance(argument.target, dispatcher.Op):
+        returns = dispatcher.schema(argument.target).returns
+        return [str(result.type) for result in returns] == ["Tensor"]
+    return isinstance(graphs.value_of(argument), Tensor)
+
+
+def _call(callee: str, args: Sequence[object], kwargs: dict[str, Any]) -> str:
+    keywords = (f"{name} = {value!r}" for name, value in kwargs.items())
+    return f"{callee}({', '.join([*map(repr, args), *keywords])})"
+
+
+def _function(node: Any, namespace: str = "torch") -> str:
+    return _call(f"{namespace}.{node.target.overloadpacket.__name__}", node.args, node.kwargs)
+
+
+def _functional(node: fx.Node) -> str:
+    return _function(node, "torch.nn.functional")
+
+
+def _method(node: Any, args: Sequence[object] = ()) -> str:
+    callee = f"{node.args[0]!r}.{node.target.overloadpacket.__name__}"
+    return _call(callee, args or node.args[1:], node.kwargs)
+
+
+def _method_of_sizes(node: fx.Node) -> str:
+    """`x.view(2, 3)`. A tracer leaves buffers real, and those take proxies only in a list."""
+    match node.args:
+        case [fx.Node(op=op), list(sizes)] if op != "get_attr" and not node.kwargs:
+            return _method(node, sizes)
+    return _method(node)
+
+
+def _slice(node: fx.Node) -> str | None:
+    """`x[:, 1:3]`. A tracer leaves buffers real, and those take no proxy in an index."""
+    match node.args:
+        case [fx.Node() as tensor, int(dim), *bounds] if dim >= -1 and bounds and not node.kwargs:
+            before = "..., " if dim == -1 else ":, " * dim
+            span = f"{bounds[0]!r}:" if len(bounds) == 1 else ":".join(map(repr, bounds))
+            indexed = f"{tensor!r}[{before}{span}]"
+            traced = _call(f"torch.ops.{node.target}", node.args, {})
+            return f"{traced} if amp_is_traced else {indexed}" if tensor.op == "get_attr" else indexed
+    return None
+
+
+def _dropout(node: fx.Node) -> str:
+    match node.args:
+        case [fx.Node() as tensor, float() | int(), False]:
+            return repr(tensor)
+    return _function(node)
+
+
+def _cast(node: Any) -> str | None:
+    """`x.half()`. A copy in the same dtype is no cast, and must stay a copy."""
+    source, dtype = graphs.value_of(node.args[0]), node.kwargs.get("dtype")
+    is_cast = len(node.kwargs) == 1 and isinstance(source, Tensor) and source.dtype != dtype
+    return f"{node.args[0]!r}.{_CASTS[dtype]}()" if is_cast and dtype in _CASTS else None
+
+
+def _move(node: fx.Node) -> str | None:
+    is_move = list(node.kwargs) == ["device"] and isinstance(node.kwargs["device"], fx.Node)
+    return f"{node.args[0]!r}.to({node.kwargs['device']!r})" if is_move else None
+
+
+def _size(node: fx.Node) -> str:
+    tensor, *dims = node.args
+    if checks.is_check(node) and len(dims) == 1:
+        return f"{tensor!r}.shape[{dims[0]!r}]"
+    return _call(f"{tensor!r}.size", dims, node.kwargs)
+
+
+def _alias(node: fx.Node) -> str:
+    """`x[...]`. A check asks only for its history, which a tensor that needs no gradient lacks."""
+    name = repr(node.args[0])
+    shortcut = f"{name} if {name}.requires_grad is False else " if checks.is_check(node) else ""
+    return f"{shortcut}{name}[...]"
+
+
+def _assertion(node: fx.Node) -> str | None:
+    """An assert that is called only to fail. A tracer's proxy is not True, so it still meets it."""
+    if not checks.is_check(node):
+        return None
+    return f"{node.args[0]!r} is True or {_call('torch._assert', node.args, node.kwargs)}"
+
+
+def _autocast_query(node: Any) -> str | None:
+    """A query that is skipped with autocast off, since parsing a device's name is slow."""
+    if not checks.is_check(node) or node.args not in (("cpu",), ("cuda",)):
+        return None
+    return f"{state.SOURCE_OF_ANY_AUTOCAST} and torch.{node.target.__name__}({node.args[0]!r})"
+
+
+class _Spelling(NamedTuple):
+    write: Callable[[fx.Node], str | None]
+    needs_tensor: bool = True  # as the first argument: `aten.mul` also takes a number there
+
+
+def _overloads(names: str, overload: str = "default") -> tuple[object, ...]:
+    return tuple(getattr(getattr(aten, name), overload) for name in names.split())
+
+
+# The bindings of these overloads take the same arguments, in the same order and under the same names.
+_FUNCTIONAL = _overloads("gelu linear scaled_dot_product_attention")
+_FUNCTIONS = _overloads("arange batch_norm bmm cat conv1d conv2d embedding layer_norm matmul mm stack")
+_METHODS = (
+    *_overloads("contiguous cos gather neg relu rsqrt sigmoid sin tanh unsqueeze"),
+    *_overloads("add div mul sub", "Tensor"),
+    *_overloads("select softmax transpose", "int"),
+    *(aten.ge.Scalar, aten.mean.dim, aten.pow.Tensor_Scalar),
+)
+_SPELLINGS: dict[object, _Spelling] = {
+    **dict.fromkeys(_FUNCTIONAL, _Spelling(_functional, needs_tensor=False)),
+    **dict.fromkeys(_FUNCTIONS, _Spelling(_function, needs_tensor=False)),
+    **dict.fromkeys(_METHODS, _Spelling(_method)),
+    **dict.fromkeys(_overloads("expand permute reshape view"), _Spelling(_method_of_sizes)),
+    aten.alias.default: _Spelling(_alias),
+    aten.dropout.default: _Spelling(_dropout),
+    aten.slice.Tensor: _Spelling(_slice),
+    aten.sym_size.int: _Spelling(_size),
+    aten.to.dtype_layout: _Spelling(_move),
+    graphs.TO_COPY: _Spelling(_cast),
+    # What checks are made of.
+    "dim": _Spelling(lambda node: f"{node.args[0]!r}.ndim"),
+    "size": _Spelling(_size),
+    graphs.ASSERT: _Spelling(_assertion, needs_tensor=False),
+    torch.get_autocast_dtype: _Spelling(_autocast_query, needs_tensor=False),
+    torch.is_autocast_enabled: _Spelling(_autocast_query, needs_tensor=False),
+}
