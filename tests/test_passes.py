@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import amp_fx
-from amp_fx.compat import graphs
+from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.state import State
 from amp_fx.passes import checks, fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, regions, rewrite
 from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Inline, RunOpaque, SetDtype, Sharing
@@ -136,6 +136,25 @@ def test_every_rule_has_a_meaning_and_no_other_gets_one():
     assert all(isinstance(rules.meaning_of(rule), rules.Meaning) for rule in rules.Rule)
     with pytest.raises(amp_fx.AmpFxError, match="float8"):
         rules.meaning_of("float8")
+
+
+def test_an_effect_that_only_the_kernel_knows_is_an_error_in_a_graph(monkeypatch):
+    class Halve:
+        pass
+
+    graph = traced(lambda a, b: torch.mm(a, b), *matrices(2, dtype=BF16))
+
+    def apply(effect, invocation, device, cast):
+        with dispatcher.without_casting():
+            return invocation() / 2
+
+    monkeypatch.setattr(rules, "effect_of", lambda *_: Halve())
+    monkeypatch.setattr(eager_policy, "apply", apply)
+    with pytest.raises(amp_fx.AmpFxError, match="effect Halve on aten.mm"):
+        planned(graph)
+    mixed = amp_fx.transform(nn.Linear(4, 4), "cpu", BF16)
+    with pytest.raises(amp_fx.AmpFxError, match="effect Halve on aten.linear"):
+        mixed(*matrices(1))
 
 
 # rewrite

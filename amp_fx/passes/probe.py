@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Never, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +15,7 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Site
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
-from amp_fx.policy.rules import CallInstead, Rule
+from amp_fx.policy.rules import CallInstead, CastOperands, Rule
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.context import Call, Handler, PassOn
 from amp_fx.support import flops
@@ -212,6 +212,11 @@ class _OperatorLog(tensors.TorchDispatchMode):
         return result
 
 
+def _refuse_effect(effect: Never, op: Op) -> NoReturn:
+    """Raise for an effect that no `Hit` can record, whose call would otherwise stay as it is."""
+    raise AmpFxError(f"amp_fx cannot write the effect {type(effect).__name__} on {op} into a graph.")
+
+
 class _Observer:
     """Takes the place of the intercepting kernel, and records what it would do."""
 
@@ -246,7 +251,13 @@ class _Observer:
             hit.casts.append((tensor, dtype))
             return tensor.to(dtype)
 
-        hit.overload = effect.call.op if isinstance(effect, CallInstead) else None
+        match effect:
+            case CallInstead(other):
+                hit.overload = other.op
+            case CastOperands() | None:
+                pass  # `cast` records all that they do
+            case _:
+                _refuse_effect(effect, op)
         hit.result = eager.apply(effect, invocation, device, cast)
         return hit.result
 

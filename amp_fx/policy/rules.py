@@ -55,8 +55,8 @@ class Demand(enum.Enum):
     REFUSAL = enum.auto()
 
 
-# The one place that says what each rule means. A rule that turns an operand into several tensors is a new kind here,
-# and mypy then names each `match` that has to learn it.
+# What each rule means. Given a new kind of meaning or of `Effect`, mypy names each `match` that has
+# to learn it, and each raises until it has. Reports only compare meanings, so check them by hand.
 Meaning = Precision | Demand
 _MEANINGS: dict[Rule, Meaning] = {
     Rule.LOWER: Precision.LOW,
