@@ -89,6 +89,9 @@ def test_a_file_extends_a_table(load):
     [
         (FILE, "utf-8-sig"),
         (FILE, "utf-16"),
+        (FILE, "utf-16-be"),
+        (FILE, "utf-32"),
+        (FILE.replace("\n", "\r\n"), "utf-16"),
         (FILE.replace("\n", "\r\n"), "utf-8"),
         (FILE.replace("fp32", "FP32"), "utf-8"),
         (FILE.replace("aten.mm", "aten::mm"), "utf-8"),
@@ -121,6 +124,50 @@ def test_errors_name_the_file_and_the_key_or_line(load, old, new, message):
     with pytest.raises(ValueError, match=f"policy.toml: .*{message}") as caught:
         load(FILE.replace(old, new))
     assert isinstance(caught.value, AmpFxError)
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (FILE.encode("utf-16")[:-3], "line 11 is not UTF-16-.E text .truncated"),
+        (FILE.replace("cuda", "\u010a").encode("utf-16")[:-3], "line 11 is not UTF-16"),
+        (FILE.encode("utf-32")[:-5], "line 11 is not UTF-32"),
+        (FILE.replace("*.wo", "é").encode("cp1252"), "line 9 is not UTF-8"),
+        (b"\xef\xbb\xbf\n\n\xe9", "line 3 is not UTF-8"),
+    ],
+    ids=["cut UTF-16", "a byte like a line feed", "cut UTF-32", "cp1252", "after a BOM"],
+)
+def test_bytes_that_are_no_text_name_the_encoding_and_the_line(raw, message, tmp_path):
+    (path := tmp_path / "policy.toml").write_bytes(raw)
+    with pytest.raises(AmpFxError, match=message):
+        Policy.load(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [
+        ("a" + ".a" * 20_000 + " = 1", "dots"),
+        ("a" + " . 'a'.\"#\"" * 2000 + " = 1", "dots"),
+        ("[extends" + ".a" * 3000 + "]", "dots"),
+        ('x = {a = """"a"""", b' + ".b" * 3000 + " = 1}", "dots"),
+        ("x = {a = '''a\\'''', b" + ".b" * 3000 + " = 1}", "dots"),
+        ("extends = " + "[" * 3000 + "]" * 3000, "nested brackets"),
+        ("extends = " + "{a = " * 3000, "nested brackets"),
+        ("extends = " + "9" * 5000, "characters in a number"),
+        ("extends = 0x" + "f_f" * 5000, "characters in a number"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_file_that_would_stall_the_parser_is_refused(load, line, limit):
+    with pytest.raises(AmpFxError, match=f"policy.toml: line 2 exceeds the limit of 100 {limit}"):
+        load(f"format = 1\n{line}")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_strings_and_comments_count_towards_no_limit(load, quote):
+    reason = ".[{" * 200 + "9" * 200
+    text = FILE.replace('"overflows"', f"{quote}{reason}{quote} # it's {reason}")
+    assert load(text + '[[override]]\nrule = "keep"\nops = "mm"\n' * 200).overrides[0].reason == reason
 
 
 def test_a_missing_file():

@@ -1,8 +1,9 @@
 """The policy file format: TOML that is only ever parsed."""
 
-import codecs
 import contextlib
 import functools
+import json
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,10 +20,24 @@ from amp_fx.support.errors import ArgumentError, suggestion
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
+MAX_SYNTAX = 100  # dots outside strings, levels of nesting, and characters in a number or bare key
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the tables inside the package; a checkout keeps them beside it.
 _TABLES = _PACKAGE / "policies" if (_PACKAGE / "policies").is_dir() else _PACKAGE.parent / "policies"
+
+_EXCESSES = {".": "dots outside quotes", "[": "nested brackets", "{": "nested brackets"}
+# Strings need no closing quote here, so that no match fails and the scan takes linear time.
+_STRING_OR_COMMENT = re.compile(
+    r"""
+      "{3} (?: [^"\\]+ | \\.? | "(?!"") )* "{0,5}
+    | '{3} (?: [^']+ | '(?!'') )* '{0,5}
+    | " (?: [^"\\\n]+ | \\.? )* "?
+    | ' [^'\n]* '?
+    | \# [^\n]*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -89,13 +104,34 @@ def _load(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise ArgumentError("is over 1 MiB, which is too large for a policy file.")
     try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise ArgumentError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ArgumentError(
+            f"line {line} is not {error.encoding.upper()} text ({error.reason}). Save the file as UTF-8."
+        ) from None
+    _check_limits(text)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
         raise ArgumentError(f"is not valid TOML: {error}.") from None
+
+
+def _check_limits(text: str) -> None:
+    """Refuse what no policy needs, and on which `tomllib` would stall or overflow its stack."""
+    bare = _STRING_OR_COMMENT.sub(lambda found: " " + "\n" * found[0].count("\n"), text)
+    dots = depth = 0
+    for token in re.finditer(r"[][{}.]|[\w-]+", bare):
+        if token[0] == ".":
+            dots += 1
+        elif token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
+        if max(dots, depth, len(token[0])) > MAX_SYNTAX:
+            line = bare.count("\n", 0, token.start()) + 1
+            excess = _EXCESSES.get(token[0], "characters in a number or an unquoted word")
+            raise ArgumentError(f"line {line} exceeds the limit of {MAX_SYNTAX} {excess}.")
 
 
 def _parse(content: dict[str, Any]) -> Document:
