@@ -1,9 +1,12 @@
-"""No export writes a file that is wrong."""
+"""No export writes a file that is wrong, and no data file is read before it is known to fit."""
 
 import functools
 import itertools
+import json
 import random
+import zipfile
 
+import numpy as np
 import onnx
 import onnx.reference
 import onnxruntime
@@ -11,10 +14,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import FP16, Model, assert_same, eager, mlp, relative_error, run_python, tensors, transform
+from safetensors.torch import save_file
 from test_op_db import OPERATORS, narrowed, plain, samples
 from torch import nn
 
 import amp_fx
+from amp_fx.numerics import data_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -174,3 +179,68 @@ def test_the_operator_database_in_onnx_at_large_and_small_magnitudes(part, tmp_p
             checked += found is not None
     print(f"{checked} operators")
     assert checked and not wrong
+
+
+# Data files
+
+
+@pytest.fixture(scope="module")
+def program():
+    return torch.export.export(nn.Linear(8, 2), (X,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+
+
+def write_header_alone(path, key, shape, dtype):
+    """A file whose data is missing, so that any attempt to read it fails."""
+    if path.suffix == ".npz":
+        with zipfile.ZipFile(path, "w") as archive, archive.open(f"{key}.npy", "w") as file:
+            np.lib.format.write_array_header_1_0(file, dict(descr=dtype, fortran_order=False, shape=shape))
+    else:
+        entry = dict(dtype={"<f4": "F32", "|u1": "U8"}[dtype], shape=shape, data_offsets=[0, 1 << 30])
+        header = json.dumps({key: entry}).encode()
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+@pytest.mark.parametrize(
+    ("key", "shape", "dtype", "message"),
+    [
+        ("lm_head.weight", (1 << 40, 8), "<f4", "'lm_head.weight' is no argument"),
+        ("input", (1 << 40, 7), "<f4", r"'input' is float32 of size \[1099511627776, 7\]"),
+        ("input", (1 << 40, 8), "|u1", "'input' is uint8"),
+        ("input", (2, 8), "<f4", "is truncated"),
+    ],
+)
+def test_a_data_file_is_judged_by_its_header_first(program, suffix, key, shape, dtype, message, tmp_path):
+    write_header_alone(path := tmp_path / f"data{suffix}", key, shape, dtype)
+    with pytest.raises(amp_fx.AmpFxError, match=message):
+        data_files.batches_for(program, [path])
+
+
+@pytest.mark.parametrize("content", [b"", b"\x02" + bytes(7) + b"[]", b"\x09" + bytes(7) + b"{", b"no header at all"])
+def test_a_damaged_safetensors_header_is_named(program, content, tmp_path):
+    (path := tmp_path / "data.safetensors").write_bytes(content)
+    with pytest.raises(amp_fx.AmpFxError, match="data.safetensors is truncated, or is no"):
+        data_files.batches_for(program, [path])
+
+
+def test_data_files_that_fit_are_converted(program, tmp_path):
+    x = X.bfloat16()
+    save_file({"input": x}, tmp_path / "a.safetensors", metadata={"format": "pt"})
+    np.savez_compressed(tmp_path / "b.npz", input=np.asfortranarray(x.double().numpy()).astype(">f8"))
+    batches = data_files.batches_for(program, sorted(tmp_path.iterdir()))
+    assert_same([batch.args[0] for batch in batches], [x.float(), x.float()])
+
+
+def test_floats_pass_for_indices_only_if_they_are_whole(tmp_path):
+    program, path = torch.export.export(nn.Embedding(4, 2), (torch.tensor([1, 2]),)), tmp_path / "a.npz"
+    np.savez(path, input=[0.0, 3.0])
+    assert_same(data_files.batches_for(program, [path])[0].args[0], torch.tensor([0, 3]))
+    np.savez(path, input=[0.5, 3.0])
+    with pytest.raises(amp_fx.AmpFxError, match="'input' is float64 .* Expected int64"):
+        data_files.batches_for(program, [path])
+
+
+def test_data_that_exhausts_memory_is_not_called_truncated(program, tmp_path):
+    write_header_alone(path := tmp_path / "data.npz", "input", (1 << 55, 8), "<f4")
+    with pytest.raises(amp_fx.AmpFxError, match="does not fit in memory"):
+        data_files.batches_for(program, [path])
