@@ -19,8 +19,9 @@ EXPLICIT = {name: cell == "yes" for name, cell in re.findall(r"^\| (.+?) \| .+? 
 def test_architecture_trains_like_eager(name):
     report = judge(name)
     assert report.casts > 0
-    if f"torch {torch.__version__.partition('+')[0]}" in TABLE:  # other versions of Dynamo break elsewhere
-        assert all(row.rule != "opaque" for row in report) == EXPLICIT[name]
+    if f"torch {torch.__version__.partition('+')[0]}" not in TABLE:  # Dynamo breaks elsewhere
+        pytest.skip("it trains like eager, but the table of explicit casts is for another torch")
+    assert all(row.rule != "opaque" for row in report) == EXPLICIT[name]
 
 
 @pytest.mark.slow

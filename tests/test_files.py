@@ -138,18 +138,26 @@ def test_onnx_works_in_fp32_where_the_kernel_does(tmp_path):
 
 
 def onnx_agrees(function, sample, dtype, path):
-    """At a large and a small magnitude. None if it has no kernel in this dtype, or ONNX lacks it."""
+    """At a large and a small magnitude. None only if PyTorch or ONNX lacks the operator."""
     (first, *rest), kwargs = narrowed(sample, dtype)
+    inputs = [first * scale for scale in (3e3, 1e-4)]
 
     def call(x):
         return function(x, *rest, **kwargs)
 
     try:
-        mixed = amp_fx.transform(call, "cpu", FP16, enabled=False)
-        amp_fx.export(mixed, path, example_inputs=first, dynamic_shapes={}, check=False)
-        cases = [(evaluated(path, first * scale)[0], tensors(call(first * scale))[0]) for scale in (3e3, 1e-4)]
-    except Exception:
+        expected = [tensors(call(x))[0] for x in inputs]
+    except (RuntimeError, TypeError):
         return None
+    mixed = amp_fx.transform(call, "cpu", FP16, enabled=False)
+    try:
+        amp_fx.export(mixed, path, example_inputs=first, dynamic_shapes={}, check=False)
+    except amp_fx.AmpFxError as error:
+        return None if "No ONNX function found" in str(error) else False
+    try:
+        actual = [evaluated(path, x)[0] for x in inputs]
+    except (TypeError, ValueError):
+        return False
 
     def is_close(actual, expected):
         wanted = expected[expected.isfinite()].double()
@@ -158,27 +166,34 @@ def onnx_agrees(function, sample, dtype, path):
             actual[expected.isfinite()].double(), wanted, 1e-2, floor
         )
 
-    return all(itertools.starmap(is_close, cases))
+    return all(map(is_close, actual, expected))
+
+
+def has_several_values(sample):
+    (first, *_), _ = sample
+    return isinstance(first, torch.Tensor) and first.numel() > 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_the_operator_database_in_onnx_at_large_and_small_magnitudes(part, tmp_path):
-    """Reductions, norms and activations. One that is wrong in float32 too is the exporter's fault."""
+    """Reductions, norms and activations. One that fails in float32 too is the exporter's fault."""
     kinds = ("ReductionOpInfo", "UnaryUfuncInfo")
     names = ("norm", "softmax", "cumsum", "logsumexp", "avg_pool", "addc", "lerp", "logaddexp", "hypot", "var", "std")
     chosen = [each for each in OPERATORS if type(each).__name__ in kinds or any(map(each.name.count, names))]
-    checked, wrong = 0, set()
+    right, wrong = set(), set()
     for info in chosen[part::4]:
         if info.name == "logit":  # the CPU's kernel rounds 1 - eps to float16, and the file does not
             continue
-        for sample in itertools.islice((each for each in samples(info, 6) if tensors(each)[0].numel() > 3), 1):
+        for sample in itertools.islice(filter(has_several_values, samples(info, 6)), 1):
             agrees = functools.partial(onnx_agrees, plain(info), sample, path=tmp_path / "m.onnx")
-            if (found := agrees(FP16)) is False and agrees(torch.float32):
+            if found := agrees(FP16):
+                right.add(info.full_name)
+            elif found is False and agrees(torch.float32):
                 wrong.add(info.full_name)
-            checked += found is not None
-    print(f"{checked} operators")
-    assert checked and not wrong
+    print(f"{len(right)} of {len(chosen[part::4])} operators")
+    assert not wrong
+    assert len(right) > len(chosen[part::4]) / 2
 
 
 # Data files

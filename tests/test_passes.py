@@ -1,6 +1,5 @@
 """Each pass alone, on small graphs that are made by hand."""
 
-import dataclasses
 import operator
 
 import pytest
@@ -13,9 +12,25 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import amp_fx
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.state import State
-from amp_fx.passes import checks, fold, marks, narrow, one_dtype, peephole, plan, plan_by_name, regions, rewrite
+from amp_fx.passes import (
+    checks,
+    fold,
+    marks,
+    memory,
+    narrow,
+    one_dtype,
+    peephole,
+    plan,
+    plan_by_name,
+    recompute,
+    regions,
+    rewrite,
+    round_trips,
+    widen,
+)
 from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Inline, RunOpaque, SetDtype, Sharing
 from amp_fx.passes.lower import Traced, lower
+from amp_fx.passes.marks import Backward
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.policy import rules
@@ -179,6 +194,53 @@ def test_a_cast_is_shared_until_its_source_is_written_to():
     assert targets(rewritten(traced(function, *matrices(1)))) == ["to", "matmul", "add_", "to", "matmul"]
 
 
+# round_trips
+
+
+def without_round_trips(function, *inputs, grad=False):
+    graph = rewritten(traced(function, *inputs, grad=grad), grad=grad)
+    round_trips.drop(graph, may_call_runtime=True)
+    graph.lint()
+    return graph
+
+
+def test_without_grad_a_value_takes_the_place_of_its_round_trip():
+    def function(a):
+        return a.neg().float().bfloat16().sin()
+
+    graph = without_round_trips(function, x := torch.randn(4, dtype=BF16))
+    assert targets(graph) == ["neg", "sin"]
+    assert_same(run(graph, x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a: a.neg().float().bfloat16().sin(), ["neg", "view_as", "sin"]),
+        (lambda a: (wide := a.neg().float()).bfloat16().sin() + wide, ["neg", "float", "reuse_cast", "sin", "add"]),
+    ],
+    ids=["one use", "two uses"],
+)
+def test_with_grad_a_round_trip_shares_memory_and_keeps_its_gradient(function, expected):
+    x = torch.randn(4, dtype=BF16, requires_grad=True)
+    graph = without_round_trips(function, x, grad=True)
+    assert targets(graph) == expected
+    assert_same(torch.autograd.grad(run(graph, x).sum(), x), torch.autograd.grad(function(x).sum(), x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a.neg().float().bfloat16().add_(1).sin(),
+        lambda a: a.neg().float().half().sin(),
+        lambda a: a.neg()[::2].float().bfloat16().sin(),
+    ],
+    ids=["written to", "another dtype", "another layout"],
+)
+def test_a_round_trip_that_is_no_identity_stays(function):
+    assert "float" in targets(without_round_trips(function, torch.randn(4, dtype=BF16)))
+
+
 # fold
 
 
@@ -220,6 +282,97 @@ def test_a_weight_that_is_also_read_in_fp32_cannot_be_narrow():
         )
 
 
+# widen
+
+
+def reading_rounded(function, *inputs):
+    """The last input is a weight that is stored in bfloat16."""
+    graph = rewritten(traced(function, *inputs))
+    widen.read_rounded(graph.find_nodes(op="placeholder")[-1], "w", BF16, Form.ALONE)
+    graph.lint()
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (lambda x, w: torch.embedding(w, x).sin(), torch.tensor([2, 0]), ["embedding", "to", "sin"]),
+        (lambda x, w: x @ w, torch.ones(4, 4, dtype=BF16), ["matmul"]),
+        (lambda x, w: x + w, torch.ones(4, 4), ["to", "add"]),
+    ],
+    ids=["lookup", "cast back", "other call"],
+)
+def test_a_rounded_weight_is_widened_as_late_as_can_be(function, x, expected):
+    stored = torch.randn(4, 4, dtype=BF16)
+    graph = reading_rounded(function, x, stored.float())
+    assert targets(graph) == expected
+    assert_same(run(graph, x, stored), eager(function)(x, stored.float()))
+
+
+def test_a_rounded_weight_cannot_be_written_to():
+    with pytest.raises(amp_fx.AmpFxError, match="writes to 'w'"):
+        reading_rounded(lambda x, w: x + w.mul_(2), *matrices(2))
+
+
+# memory
+
+
+def trained(function):
+    """The rewritten graph of a function of a bfloat16 activation and a weight, and these."""
+    inputs = torch.randn(4, 4, dtype=BF16, requires_grad=True), nn.Parameter(torch.randn(4, 4))
+    return rewritten(traced(function, *inputs, grad=True), grad=True), inputs
+
+
+def test_each_value_has_its_size_its_cost_and_the_calls_that_save_it():
+    graph, _ = trained(lambda x, w: (x @ w).t().sin())
+    found = [
+        (value.node.name, value.size, value.is_cheap, value.is_shared, [saver.name for saver in value.savers])
+        for value in memory.analyse(graph).values
+    ]
+    assert found == [
+        ("x", 32, False, True, ["matmul"]),
+        ("w", 64, False, True, []),
+        (graph.find_nodes(op="call_function", target=operator.matmul)[0].args[1].name, 32, True, False, ["matmul"]),
+        ("matmul", 32, False, False, ["sin"]),  # through its view, which is no value
+        ("sin", 32, True, True, []),
+    ]
+
+
+def test_a_write_in_place_starts_a_new_value():
+    graph, _ = trained(lambda x, w: x.neg().relu_().sum())
+    before, after = [value for value in memory.analyse(graph).values if value.node.name in ("neg", "relu_")]
+    assert before.is_overwritten and not before.savers
+    assert after.sources == [before] and after.savers == [after.node]
+
+
+# recompute
+
+
+def test_cheap_values_are_made_again_from_what_is_kept_anyway():
+    def function(x, w):
+        return (x @ w).sin() @ x
+
+    graph, inputs = trained(function)
+    before = sum(recompute.bytes_kept(graph).values())
+    recompute.mark(graph)
+    remade = [marks.operator_name(node) for node in graph.nodes if Backward.RECOMPUTED in marks.in_backward(node)]
+    assert remade == ["to", "sin"]
+    assert (before, sum(recompute.bytes_kept(graph).values())) == (4 * 32, 2 * 32)
+    actual, expected = peephole.function_of(graph)(OWNER, *inputs), eager(function)(*inputs)
+    assert_same(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w: (x @ x).sin(), lambda x, w: torch.rand_like(x) * x, lambda x, w: (x + 1).sin()],
+    ids=["product", "random", "from an argument that eager would not keep"],
+)
+def test_what_is_costly_or_might_differ_is_not_made_again(function):
+    graph, _ = trained(function)
+    recompute.mark(graph)
+    assert not any(Backward.RECOMPUTED in marks.in_backward(node) for node in graph.nodes)
+
+
 # one_dtype
 
 
@@ -256,10 +409,10 @@ def test_checks_raise_and_can_be_taken_out_again():
 # lower
 
 
-def test_lowering_gives_an_immutable_value_whose_nodes_have_decisions():
+def test_lowering_gives_a_graph_with_casts_and_decisions_that_runs_without_autocast():
     inputs = matrices(2)
     lowered = lower(Traced(traced(lambda a, b: a @ b, *inputs), OWNER, site()), rulebook(), Form.ALONE)
-    assert [each.rule for each in map(marks.decision_of, lowered.graph.nodes) if each] == [rules.Rule.LOWER]
+    assert targets(lowered.graph) == ["to", "to", "matmul"]
+    assert [decision.rule for decision in map(marks.decision_of, lowered.graph.nodes) if decision] == [rules.Rule.LOWER]
+    assert lowered.changes_anything and not lowered.writes_to_inputs and not lowered.opaque_nodes()
     assert_same(lowered.function(*inputs), eager(operator.matmul)(*inputs))
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        lowered.graph = fx.Graph()

@@ -48,7 +48,7 @@ def held(call, model):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_hard_case(case):
+def test_a_hard_case_trains_like_eager(case):
     model, args = case()
     check(model, *args, recompute=True, explicit=case.__name__ not in UNDER_AUTOCAST)
 
@@ -60,7 +60,7 @@ def test_hard_case(case):
         for b in MODELS
     ],
 )
-def test_architecture(build):
+def test_an_architecture_trains_like_eager(build):
     model, inputs = build()
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
     assert any(row.recomputed for row in amp_fx.explain(check(model, *args, kwargs=kwargs, recompute=True)))
@@ -289,7 +289,7 @@ def test_a_round_trip_through_float32_is_dropped(body, dtype):
         lambda m, h: h[:, ::2].float().bfloat16().view(-1) * 2,
     ],
 )
-def test_but_not_where_that_could_be_told(body):
+def test_a_round_trip_stays_where_dropping_it_would_change_a_result(body):
     check(Model(lambda m, x: body(m, m.a(x)), a=nn.Linear(32, 32)), X)
 
 
