@@ -22,10 +22,10 @@ def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
     module = unlifted = program.module()
     if hasattr(unlifted, "_guards_fn"):  # otherwise its hooks check the shapes of the inputs
         module = fx.GraphModule(unlifted, graphs.copy_of(unlifted.graph))
-    for each in module.modules():
-        if isinstance(each, fx.GraphModule):
-            graphs.drop_metadata_assertions(each.graph.nodes)
-            each.recompile()
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            graphs.drop_metadata_assertions(inner.graph.nodes)
+            inner.recompile()
     for refusing in ("train", "eval"):
         vars(module).pop(refusing, None)
     return module.train(any(map(is_in_training_mode, module.graph.nodes)))
@@ -80,7 +80,7 @@ def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -
 def drop_unread_weights(program: torch.export.ExportedProgram) -> None:
     """Such as a pooler whose result is not returned."""
     specs = program.graph_signature.input_specs
-    written = {each.target for each in program.graph_signature.output_specs}
+    written = {spec.target for spec in program.graph_signature.output_specs}
     for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
         if (
             spec.kind.name in ("PARAMETER", "BUFFER", "CONSTANT_TENSOR")
@@ -103,7 +103,7 @@ def user_inputs(program: torch.export.ExportedProgram) -> list[fx.Node]:
 def takes(node: fx.Node, name: str) -> bool:
     """Whether `node` calls an operator that has this keyword argument."""
     arguments = node.target._schema.arguments if isinstance(node.target, Op) else ()
-    return any(each.name == name and each.kwarg_only for each in arguments)
+    return any(argument.name == name and argument.kwarg_only for argument in arguments)
 
 
 def require_at_least_two(program: torch.export.ExportedProgram, given: fx.Node, dim: int) -> None:

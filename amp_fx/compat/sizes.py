@@ -80,7 +80,7 @@ def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) ->
                 f"{name} must have size {expression.xreplace(words)} in dimension {dim}",
             )
     env = node.shape_env
-    for guard in dict.fromkeys(env.simplify(each.expr) for each in env.guards):
+    for guard in dict.fromkeys(env.simplify(guard.expr) for guard in env.guards):
         is_about_inputs = guard.free_symbols and guard.free_symbols <= values.keys()
         if is_about_inputs and env._maybe_evaluate_static(guard) is None:
             yield computed(guard), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"

@@ -100,7 +100,7 @@ def export(
 def choose_format(path: Path, name: str | None) -> tuple[str, Format]:
     """The format that was named, or else the one that the suffix stands for. It is checked to be usable."""
     if name is None:
-        name = next((each for each, known in FORMATS.items() if path.suffix.lower() in known.suffixes), None)
+        name = next((key for key, known in FORMATS.items() if path.suffix.lower() in known.suffixes), None)
     if name is None:
         raise ArgumentError(
             f"Unknown suffix {path.suffix!r} in {path}. Use .pt2 or .onnx, or name the format: {', '.join(FORMATS)}."

@@ -30,18 +30,18 @@ def is_cache(value: object) -> bool:
 def place_in(batch: Batch) -> int | str | None:
     """The position or the keyword of the argument that is a cache."""
     places: list[tuple[int | str, object]] = [*enumerate(batch.args), *batch.kwargs.items()]
-    return next((place for place, each in places if is_cache(each)), None)
+    return next((place for place, argument in places if is_cache(argument)), None)
 
 
 def pairs_of(cache: Any) -> Pairs:
     """The tensors that `cache` holds. There are none if it is still empty."""
     layers = getattr(cache, "self_attention_cache", cache).layers
-    for kind in {type(each).__name__ for each in layers} - {_GROWING, _WINDOWED}:
+    for kind in {type(layer).__name__ for layer in layers} - {_GROWING, _WINDOWED}:
         raise AmpFxError(
             f"A plain graph cannot hold a cache with a {kind}, whose state is more than keys and values. "
             "Pass a DynamicCache, or use_cache=False."
         )
-    return tuple((each.keys, each.values) for each in layers if each.keys is not None)
+    return tuple((layer.keys, layer.values) for layer in layers if layer.keys is not None)
 
 
 def holding(like: Any, pairs: Any) -> object:
@@ -52,7 +52,7 @@ def holding(like: Any, pairs: Any) -> object:
         cache.cross_attention_cache = holding(like.self_attention_cache, ())
         cache.is_updated = dict.fromkeys(like.is_updated, False)
         return cache
-    cache.layers = [next(c for c in type(each).__mro__ if c.__name__ == _GROWING)() for each in like.layers]
+    cache.layers = [next(cls for cls in type(layer).__mro__ if cls.__name__ == _GROWING)() for layer in like.layers]
     for layer, (key, value) in zip(cache.layers, pairs, strict=False):
         layer.lazy_initialization(key, value)
         layer.keys, layer.values = key, value
@@ -95,7 +95,7 @@ class Decoding:
     def example(self, past: int, new: int) -> Batch:
         """The example at these lengths, with its cache as pairs."""
         named: dict[str, Any] = dict(self.named)
-        named[self.name] = tuple(tuple(_resized(each, -2, past) for each in pair) for pair in pairs_of(self.like))
+        named[self.name] = tuple(tuple(_resized(tensor, -2, past) for tensor in pair) for pair in pairs_of(self.like))
         named |= {name: _resized(named[name], min(named[name].dim() - 1, 1), new) for name in self.per_token}
         if isinstance(mask := named.get(self.mask), Tensor) and mask.dim() == 2 and mask.shape[1] != past + new:
             named[self.mask] = mask.new_ones(len(mask), past + new)

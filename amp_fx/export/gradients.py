@@ -54,7 +54,7 @@ def share_casts_of_leaves_alone(graph: fx.Graph) -> None:
     """Eager adds up the gradients of a leaf in low precision, and those of any other tensor in fp32."""
     for cast in list(graph.nodes):
         conversion = marks.conversion_of(cast)
-        uses = [(user, place) for user in cast.users for place, each in enumerate(user.args) if each is cast]
+        uses = [(user, place) for user in cast.users for place, argument in enumerate(user.args) if argument is cast]
         if not conversion or not conversion.is_cached or len(uses) < 2 or not _is_argument(cast.all_input_nodes[0]):
             continue
         with graph.inserting_before(cast):
@@ -92,7 +92,7 @@ def refuse_wrong_gradients(graph: fx.Graph, trace: Trace) -> None:
         value = graphs.value_of(node)
         is_input = (_is_argument(node) and not checks.is_check(node)) or (node.op == "get_attr" and trace.keeps_grad)
         if is_input and isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-            first_call = next(each for each in graph.nodes if each.op != "placeholder" and not _is_read(each))
+            first_call = next(later for later in graph.nodes if later.op != "placeholder" and not _is_read(later))
             with graph.inserting_before(first_call):
                 if node > first_call:
                     first_call.prepend(node)

@@ -62,12 +62,12 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
         session = onnx.reference.ReferenceEvaluator(str(path))
         names = session.input_names
     else:
-        names = [each.name for each in session.get_inputs()]
+        names = [given.name for given in session.get_inputs()]
 
     def run(*args: object, **kwargs: object) -> list[torch.Tensor]:
         with warnings.catch_warnings(action="ignore"):  # NumPy's, of overflows that the check will name
             found = session.run(None, dict(zip(names, map(_array, tensors.tensors_in((args, kwargs))), strict=True)))
-        return [torch.tensor(each.astype("float32") if each.dtype.name == "bfloat16" else each) for each in found]
+        return [torch.tensor(array.astype("float32") if array.dtype.name == "bfloat16" else array) for array in found]
 
     return run
 
@@ -85,7 +85,7 @@ def _onnxruntime_session(path: Path) -> "onnxruntime.InferenceSession | None":
 
 
 def _has_bfloat16(program: torch.export.ExportedProgram) -> bool:
-    return any(each.dtype == torch.bfloat16 for node in program.graph.nodes for each in graphs.tensors_of(node))
+    return any(tensor.dtype == torch.bfloat16 for node in program.graph.nodes for tensor in graphs.tensors_of(node))
 
 
 def _array(tensor: torch.Tensor) -> numpy.ndarray:
@@ -101,7 +101,7 @@ def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:
     limits = [node.meta[programs.AT_LEAST_TWO] for node in program.graph.nodes if programs.AT_LEAST_TWO in node.meta]
     for node in programs.user_inputs(program):
         for dim, (least, most) in enumerate(map(sizes.limits, getattr(graphs.value_of(node), "shape", ()))):
-            bounds = [(words, each) for words, each in (("least", least), ("most", most)) if each and least != most]
-            limits += [f"{node.name} must have size at {words} {each} in dimension {dim}" for words, each in bounds]
+            bounds = [(words, bound) for words, bound in (("least", least), ("most", most)) if bound and least != most]
+            limits += [f"{node.name} must have size at {words} {bound} in dimension {dim}" for words, bound in bounds]
     if limits:
         source.warn(f"The file holds only for some sizes, which ONNX cannot check: {'; '.join(limits)}.")

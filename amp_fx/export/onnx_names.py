@@ -21,18 +21,20 @@ def rename(graph: "onnx_ir.Graph", trace: Trace) -> None:
     args, kwargs = program.example_inputs
     given = dict(zip((*trace.argument_names[: len(args)], *kwargs), (*args, *kwargs.values()), strict=True))
     leaves = tensors.tree_flatten_with_path(given)[0]
-    leaves = leaves if len(leaves) == len(graph.inputs) else [each for each in leaves if isinstance(each[1], Tensor)]
-    wanted = {each: _name(path, "past_key_values", trace) for each, (path, _) in zip(graph.inputs, leaves, strict=True)}
+    leaves = leaves if len(leaves) == len(graph.inputs) else [leaf for leaf in leaves if isinstance(leaf[1], Tensor)]
+    wanted = {
+        value: _name(path, "past_key_values", trace) for value, (path, _) in zip(graph.inputs, leaves, strict=True)
+    }
     results = tensors.tree_unflatten(
         graphs.values_in(program.graph.output_node().args[0])[-program.call_spec.out_spec.num_leaves :],
         program.call_spec.out_spec,
     )
     found = tensors.tree_flatten_with_path(results if isinstance(results, dict) else {"output": results})[0]
-    found = found if len(found) == len(graph.outputs) else [each for each in found if isinstance(each[1], Tensor)]
+    found = found if len(found) == len(graph.outputs) else [leaf for leaf in found if isinstance(leaf[1], Tensor)]
     for output, (path, _) in zip(graph.outputs, found, strict=False):
         name = _name(path, "present", trace)
         wanted.setdefault(output, name + "_output" * (name in wanted.values()))
-    values = [*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)]
+    values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
     for value in (*values, *graph.initializers.values()):
         if value in wanted:
             value.name = wanted[value]
@@ -50,7 +52,7 @@ def _name(path: tensors.KeyPath, for_cache: str, trace: Trace) -> str:
 
 def _name_axes(graph: "onnx_ir.Graph", values: "list[onnx_ir.Value]") -> None:
     names: dict[str, str] = {}
-    for given in sorted(graph.inputs, key=lambda each: "mask" in each.name):
+    for given in sorted(graph.inputs, key=lambda value: "mask" in value.name):
         for axis, size in enumerate(given.shape or ()):
             if not isinstance(size, int) and str(size.value).isidentifier() and size.value not in names:
                 name = _axis_name(given.name, axis, len(given.shape))

@@ -18,9 +18,9 @@ def module_of(trace: Trace) -> fx.GraphModule:
     """It holds the model's own tensors, under their own names where those can stand in code."""
     exported, model = trace.exported, modules.without_keywords(trace.source.model)
     unlifted = exported.module(check_guards=False)
-    for each in unlifted.modules():
-        if isinstance(each, fx.GraphModule):
-            graphs.drop_metadata_assertions(each.graph.nodes)
+    for inner in unlifted.modules():
+        if isinstance(inner, fx.GraphModule):
+            graphs.drop_metadata_assertions(inner.graph.nodes)
     graph, root = fx.Graph(), nn.Module()
     copies, examples = _arguments(graph, unlifted, exported)
     own = {name: holder[key] for name, holder, key in modules.tensor_slots(model, remove_duplicate=False)}
@@ -81,8 +81,8 @@ def _placeholder(graph: fx.Graph, name: str) -> fx.Node:
 
 def _safe_path(path: str, number: int) -> str:
     """Module names can be any text, and must not become code."""
-    parts = [re.sub(r"\W", "_", each, flags=re.ASCII) for each in path.split(".")]
-    cleaned = ".".join(each + "_" * keyword.iskeyword(each) for each in parts)
+    parts = [re.sub(r"\W", "_", part, flags=re.ASCII) for part in path.split(".")]
+    cleaned = ".".join(part + "_" * keyword.iskeyword(part) for part in parts)
     return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"
 
 
@@ -94,4 +94,4 @@ def by_position(module: Callable[..., object]) -> Callable[..., object]:
 def tensors_of(module: fx.GraphModule) -> dict[str, Tensor]:
     """All that the graph reads, by path."""
     found = {str(node.target): graphs.attribute(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-    return {path: each for path, each in found.items() if isinstance(each, Tensor)}
+    return {path: value for path, value in found.items() if isinstance(value, Tensor)}

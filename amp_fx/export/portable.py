@@ -36,9 +36,9 @@ def anchor_to_inputs(module: fx.GraphModule) -> None:
 
     if anchor.op == "get_attr":
         next(node for node in graph.nodes if node.op != "placeholder").prepend(anchor)
-    for node in [each for each in graph.nodes if each.op == "call_function" and not checks.is_check(each)]:
+    for node in [call for call in graph.nodes if call.op == "call_function" and not checks.is_check(call)]:
         is_loose, results = follows.isdisjoint(node.all_input_nodes), graphs.tensors_of(node)
-        operands = [each for each in node.all_input_nodes if isinstance(graphs.value_of(each), Tensor)]
+        operands = [source for source in node.all_input_nodes if isinstance(graphs.value_of(source), Tensor)]
         with graph.inserting_before(node):
             if results and (
                 node.kwargs.get("device") or (is_loose and not operands and programs.takes(node, "device"))
@@ -80,9 +80,9 @@ def round_with_torch(graph: fx.Graph) -> None:
 def check_modes(module: fx.GraphModule, settings: Settings) -> None:
     """Raise under an autocast that would cast again, and after `eval()` if the graph was traced for training."""
     checker, device = checks.Checker(module.graph), settings.device
-    sites = {each.site.state for each in map(marks.decision_of, graphs.all_nodes(module)) if each}
+    sites = {decision.site.state for decision in map(marks.decision_of, graphs.all_nodes(module)) if decision}
     casts_alike = settings.rulebook.is_native and all(
-        device in each.enabled and each.dtype(device) == settings.dtype for each in sites
+        device in state.enabled and state.dtype(device) == settings.dtype for state in sites
     )
     with checks.at_start(module.graph):
         holds = checker.call(torch.is_autocast_enabled, device) == False  # noqa: E712

@@ -78,23 +78,24 @@ def write(trace: Trace, path: Path) -> None:
     portable.anchor_to_inputs(module)
     weights = plain.tensors_of(module)
     first_names: dict[tuple[object, ...], str] = {}
-    for name, each in weights.items():
-        first_names.setdefault(_identity(each), name)
+    for name, tensor in weights.items():
+        first_names.setdefault(_identity(tensor), name)
     stored = {name: weights[name] for name in first_names.values()}
     imports = {"import torch", "from pathlib import Path", "from safetensors.torch import load_file"}
     text = _MODEL.format(
         methods="\n\n".join(_methods("forward", module, imports)),
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
-        parameters=_literal([name for name, each in stored.items() if isinstance(each, nn.Parameter)]),
-        tied=_literal({name: first_names[_identity(each)] for name, each in weights.items() if name not in stored}),
-        strides=_literal({name: each.stride() for name, each in stored.items() if _is_permuted(each)}),
-        device=next((each.device.type for each in stored.values()), "cpu"),
+        parameters=_literal([name for name, tensor in stored.items() if isinstance(tensor, nn.Parameter)]),
+        tied=_literal({name: first_names[_identity(tensor)] for name, tensor in weights.items() if name not in stored}),
+        strides=_literal({name: tensor.stride() for name, tensor in stored.items() if _is_permuted(tensor)}),
+        device=next((tensor.device.type for tensor in stored.values()), "cpu"),
     )
     path.mkdir()
     (path / "__init__.py").write_text(_INIT, encoding="utf-8")
     (path / "model.py").write_text(text, encoding="utf-8")
     save_file(
-        {name: each.detach().cpu().contiguous().clone() for name, each in stored.items()}, path / "weights.safetensors"
+        {name: tensor.detach().cpu().contiguous().clone() for name, tensor in stored.items()},
+        path / "weights.safetensors",
     )
 
 
@@ -102,7 +103,7 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
     """The folder, ready to call. Importing it would leave a cache in it."""
     scope: dict[str, Any] = {"__file__": str(path / "model.py"), "__name__": "model"}
     exec(compile((path / "model.py").read_bytes(), scope["__file__"], "exec"), scope)
-    return plain.by_position(scope["load"](*(each.device for each in trace.example.tensors()[:1])))
+    return plain.by_position(scope["load"](*(tensor.device for tensor in trace.example.tensors()[:1])))
 
 
 def _methods(name: str, module: fx.GraphModule, imports: set[str]) -> list[str]:

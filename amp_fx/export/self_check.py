@@ -34,9 +34,9 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         expected = model.result(trace.example)
     except Exception as error:
         raise AmpFxError(f"The module itself raises for the example ({first_line(error)}). {_SKIP}") from error
-    if not all(bool(each.isfinite().all()) for each in (*actual.values(), *expected.values())):
+    if not all(bool(tensor.isfinite().all()) for tensor in (*actual.values(), *expected.values())):
         _check_finite(actual, expected, model.in_fp32(trace.example))
-    if [each.shape for each in actual.values()] != [each.shape for each in expected.values()]:
+    if [tensor.shape for tensor in actual.values()] != [tensor.shape for tensor in expected.values()]:
         raise AmpFxError(f"The file gives other shapes than the module does, for its own example. {_SKIP}")
     if is_exact and not results.same_bits(actual, expected):
         place = next(key for key in expected if not results.same_bits({key: actual[key]}, {key: expected[key]}))
@@ -49,10 +49,10 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
 def _check_finite(actual: reference.Results, expected: reference.Results, fp32: reference.Results) -> None:
     def is_lost(found: reference.Results) -> bool:
         # A mask of float32's least value is as good as infinite.
-        pairs = ((each.cpu(), wide.cpu()) for each, wide in zip(found.values(), fp32.values(), strict=False))
+        pairs = ((ours.cpu(), wide.cpu()) for ours, wide in zip(found.values(), fp32.values(), strict=False))
         return any(
-            each.shape == wide.shape and bool((~torch.isfinite(each) & (wide.abs() < 1e37)).any())
-            for each, wide in pairs
+            ours.shape == wide.shape and bool((~torch.isfinite(ours) & (wide.abs() < 1e37)).any())
+            for ours, wide in pairs
         )
 
     if is_lost(expected):

@@ -28,11 +28,11 @@ def write_pt2(trace: Trace, path: Path) -> None:
     programs.require_dtypes(program)
     programs.drop_unread_weights(program)
     programs.drop_provenance(program)
-    with _Patient(path) as file:
+    with _DeferredErrorFile(path) as file:
         torch.export.save(program, file)
 
 
-class _Patient(io.FileIO):
+class _DeferredErrorFile(io.FileIO):
     """Raises only when it is closed. If PyTorch's writer meets an error such as a full disk, it ends the process."""
 
     def __init__(self, path: Path) -> None:
@@ -110,7 +110,7 @@ def write_torchscript(trace: Trace, path: Path) -> None:
     module.recompile()
     with warnings.catch_warnings(action="ignore"):  # of its deprecation, which the user's choice has settled
         scripted = torch.jit.script(module.eval())
-        with _Patient(path) as file:
+        with _DeferredErrorFile(path) as file:
             torch.jit.save(scripted, file)
 
 

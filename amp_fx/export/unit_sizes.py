@@ -53,13 +53,15 @@ def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batc
 
 def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:
     """Whether the weights and the arguments have data."""
-    return not any(each.is_meta or tensors.is_fake(each) for each in (*exported.state_dict.values(), *batch.tensors()))
+    return not any(
+        tensor.is_meta or tensors.is_fake(tensor) for tensor in (*exported.state_dict.values(), *batch.tensors())
+    )
 
 
 def writes_to_parameters(exported: torch.export.ExportedProgram) -> bool:
     """Or to anything else of the model's that is no buffer."""
     harmless = {*exported.graph_signature.inputs_to_buffers, *exported.graph_signature.user_inputs}
-    held: list[fx.Node] = [each for each in exported.graph.find_nodes(op="placeholder") if each.name not in harmless]
+    held: list[fx.Node] = [node for node in exported.graph.find_nodes(op="placeholder") if node.name not in harmless]
     storages = set().union(*map(graphs.storages_of, held))
     return any(
         graphs.is_in_place(node) and graphs.storages_of(node) & storages

@@ -55,26 +55,26 @@ class Comparison:
     ) -> None:
         self._dtype, self._device, self._has_policy, self._is_flat = dtype, device, has_policy, is_flat
         self._changed_integers = changed_integers  # among the outputs, and of how many
-        self._measures = [each for each in measures if each.kind != INPUT]
-        self._input_errors = {each.name: each.error for each in measures if each.kind == INPUT}
+        self._measures = [measure for measure in measures if measure.kind != INPUT]
+        self._input_errors = {measure.name: measure.error for measure in measures if measure.kind == INPUT}
         self.batch_errors, self.converted_error = list(batch_errors), converted_error
         self.bit_equal = bit_equal
         self.first_non_finite = first_non_finite.get("forward")
         self.first_non_finite_gradient = first_non_finite.get("backward")
         self.outputs, self.modules, self.gradients, self.module_gradients = (
-            {each.name: each for each in measures if each.kind == kind}
+            {measure.name: measure for measure in measures if measure.kind == kind}
             for kind in (OUTPUT, MODULE, GRADIENT, MODULE_GRADIENT)
         )
 
     @property
     def error(self) -> float:
         """The largest relative L2 distance of an output from fp32."""
-        return max((each.error for each in self.outputs.values()), default=0.0)
+        return max((measure.error for measure in self.outputs.values()), default=0.0)
 
     @property
     def loss_scale(self) -> float | None:
         """The largest power of two that keeps every gradient within half of the dtype's limit. None without a loss."""
-        peaks = [each.peak for each in (*self.gradients.values(), *self.module_gradients.values())]
+        peaks = [measure.peak for measure in (*self.gradients.values(), *self.module_gradients.values())]
         if not any(peaks):
             return None
         if torch.finfo(self._dtype).tiny <= torch.finfo(torch.float32).tiny:  # it has the range of float32
@@ -85,14 +85,14 @@ class Comparison:
     def added_errors(self) -> dict[str, float]:
         """The error that each module's output has beyond that of its inputs and submodules. Largest first."""
         added = {  # independent errors add up in squares
-            name: max(each.error**2 - self._input_errors.get(name, 0) ** 2, 0)
-            for name, each in self.modules.items()
-            if math.isfinite(each.error + self._input_errors.get(name, 0))
+            name: max(measure.error**2 - self._input_errors.get(name, 0) ** 2, 0)
+            for name, measure in self.modules.items()
+            if math.isfinite(measure.error + self._input_errors.get(name, 0))
         }
         own = dict(added)
         for name, square in added.items():
             parents = (".".join(name.split(".")[:depth]) for depth in range(name.count("."), 0, -1))
-            if (parent := next((each for each in parents if each in own), None)) is not None:
+            if (parent := next((parent for parent in parents if parent in own), None)) is not None:
                 own[parent] -= square
         return {name: math.sqrt(own[name]) for name in sorted(own, key=lambda name: -own[name]) if own[name] > 0}
 
@@ -102,7 +102,7 @@ class Comparison:
 
     def records(self) -> list[dict[str, Any]]:
         """Every measure as plain data, for `pandas.DataFrame` or `json.dumps`."""
-        return [each.record() for each in self._measures]
+        return [measure.record() for measure in self._measures]
 
     def plot(self) -> Any:
         """A matplotlib figure of error and range by depth."""
@@ -119,12 +119,18 @@ class Comparison:
             ("values", "#0072b2", forward),
             ("gradients", "#e69f00", self.module_gradients),
         ):
-            shown = sorted((depth[name], each) for name, each in measures.items() if name in depth)
+            shown = sorted((depth[name], measure) for name, measure in measures.items() if name in depth)
             if shown:
                 places = [place for place, _ in shown]
-                errors.plot(places, [each.error or math.nan for _, each in shown], ".-", color=colour, label=label)
+                errors.plot(
+                    places, [measure.error or math.nan for _, measure in shown], ".-", color=colour, label=label
+                )
                 ranges.plot(
-                    places, [each.peak or math.nan for _, each in shown], ".-", color=colour, label=f"largest {label}"
+                    places,
+                    [measure.peak or math.nan for _, measure in shown],
+                    ".-",
+                    color=colour,
+                    label=f"largest {label}",
                 )
         limits = torch.finfo(self._dtype)
         ranges.axhline(limits.max, color="grey", linestyle="--", label=f"largest {dtype_name(self._dtype)}")

@@ -60,7 +60,10 @@ def positional_count(function: Callable[..., object]) -> int:
     signature = modules.signature_of(function.forward if isinstance(function, nn.Module) else function)
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     return (
-        sum(each.kind in kinds and each.default is each.empty for each in signature.parameters.values())
+        sum(
+            parameter.kind in kinds and parameter.default is parameter.empty
+            for parameter in signature.parameters.values()
+        )
         if signature
         else 1
     )
@@ -84,7 +87,9 @@ class Sandbox:
         self._restored = [(holder[key], originals[name]) for name, holder, key in modules.tensor_slots(self.model)]
         # A function is not copied, and neither are the modules that it refers to.
         around = modules_named_by(original.forward)
-        self._restored += [(each, each.detach().clone()) for module in around.values() for each in module.buffers()]
+        self._restored += [
+            (buffer, buffer.detach().clone()) for module in around.values() for buffer in module.buffers()
+        ]
         self._roots = {"": self.model} | around
 
     def run(
@@ -103,7 +108,7 @@ class Sandbox:
         ):
             with around or contextlib.nullcontext():
                 result = call(*batch.args, **batch.kwargs)
-            outputs = {name: each.detach().clone() for name, each in results.named(result).items()}
+            outputs = {name: tensor.detach().clone() for name, tensor in results.named(result).items()}
             return Outcome(result, outputs, self._gradients(result, sample, batch) if self._loss_fn else {})
 
     def run_fp32(self, call: Callable[..., object], sample: Sample) -> Outcome:
@@ -134,27 +139,27 @@ class Sandbox:
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise ArgumentError("loss_fn must return a scalar tensor that depends on something that requires grad.")
         named: dict[str, Tensor] = {
-            name: each for prefix, root in self._roots.items() for name, each in root.named_parameters(prefix)
+            name: parameter for prefix, root in self._roots.items() for name, parameter in root.named_parameters(prefix)
         }
-        named |= {f"input {i}": each for i, each in enumerate(batch.tensors())}
-        wanted = {name: each for name, each in named.items() if each.requires_grad and each.is_leaf}
+        named |= {f"input {i}": tensor for i, tensor in enumerate(batch.tensors())}
+        wanted = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.is_leaf}
         # The loss may also reach tensors of the user's own, whose gradients must stay as they are.
-        before = {each: each.grad for each in (*wanted.values(), *autograd.leaves_behind(loss))}
+        before = {leaf: leaf.grad for leaf in (*wanted.values(), *autograd.leaves_behind(loss))}
         try:
-            for each in before:
-                each.grad = None
+            for leaf in before:
+                leaf.grad = None
             loss.backward()
-            return {name: each.grad.to_dense() for name, each in wanted.items() if each.grad is not None}
+            return {name: leaf.grad.to_dense() for name, leaf in wanted.items() if leaf.grad is not None}
         finally:
-            for each, gradient in before.items():
-                each.grad = gradient
+            for leaf, gradient in before.items():
+                leaf.grad = gradient
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
         """Put back what a forward pass changes: the values of tensors, attributes, and what containers hold."""
         versions = [tensors.version(tensor) for tensor, _ in self._restored]
         attributes = [vars(module) for root in self._roots.values() for module in root.modules()]
-        contents = [(each, each.copy()) for each in _containers(attributes)]
+        contents = [(container, container.copy()) for container in _containers(attributes)]
         try:
             yield
         finally:

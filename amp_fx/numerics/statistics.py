@@ -23,10 +23,10 @@ def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
 
 def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
     """The largest relative error of any floating tensor. One that is missing counts as infinite."""
-    wanted = {name: each for name, each in expected.items() if each.is_floating_point()}
+    wanted = {name: tensor for name, tensor in expected.items() if tensor.is_floating_point()}
     if not wanted.keys() <= actual.keys():
         return math.inf
-    return max((relative_error([(actual[name], each)]) for name, each in wanted.items()), default=0.0)
+    return max((relative_error([(actual[name], tensor)]) for name, tensor in wanted.items()), default=0.0)
 
 
 def _ordinary(expected: Tensor) -> Tensor:
@@ -100,4 +100,4 @@ class Measure:
 
 def overall_error(measures: Collection[Measure]) -> float:
     """The relative L2 distance of all these values, taken as one."""
-    return _ratio(sum(each._difference for each in measures), sum(each._size for each in measures))
+    return _ratio(sum(measure._difference for measure in measures), sum(measure._size for measure in measures))

@@ -26,9 +26,9 @@ def of(graph: fx.Graph, nodes: Collection[fx.Node]) -> set[fx.Node]:
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += [each for storage in graphs.storages_of(node) for each in sharing.pop(storage, ())]
-            pending += [each for each in node.all_input_nodes if _may_alias(node, each)]
-            pending += [each for each in node.users if _may_alias(each, node)]
+            pending += [alias for storage in graphs.storages_of(node) for alias in sharing.pop(storage, ())]
+            pending += [source for source in node.all_input_nodes if _may_alias(node, source)]
+            pending += [user for user in node.users if _may_alias(user, node)]
     return found
 
 

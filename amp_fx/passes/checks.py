@@ -111,7 +111,7 @@ def _leaves(checker: Checker, given: Any, name: str, example: object) -> Iterato
         )
     elif isinstance(example, list | tuple):
         checker.require(given[len(example) :] == given[:0], f"{name} must have {len(example)} items", on_container=True)
-    children, tree = tensors.tree_flatten_with_path(example, is_leaf=lambda each: each is not example)
+    children, tree = tensors.tree_flatten_with_path(example, is_leaf=lambda part: part is not example)
     for path, child in children:
         if tree.is_leaf():
             yield given, name, child

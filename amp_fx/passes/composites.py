@@ -25,7 +25,7 @@ def signature(node: fx.Node) -> object:
 def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
     """A graph with a placeholder for each of the input nodes of `node`, and the same result."""
     inputs = node.all_input_nodes
-    values = [graphs.value_of(each) for each in inputs]
+    values = [graphs.value_of(source) for source in inputs]
     places = [inputs.index(operand) for operand in probe.operands(node)]
     body = node
     if isinstance(op := node.target, Op):
@@ -39,7 +39,7 @@ def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
     def trace() -> fx.GraphModule:
         with tensors.fake_mode_of(tensors.tensors_in(values)[0]):
             with torch.enable_grad():  # aliases, since the tracer tells its inputs apart by identity
-                aliases = tensors.tree_map_only(torch.Tensor, lambda each: each.view_as(each), values)
+                aliases = tensors.tree_map_only(torch.Tensor, lambda tensor: tensor.view_as(tensor), values)
             with prober.at(site):
                 return tracers.trace_aten(run, aliases)
 
@@ -51,7 +51,7 @@ def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
             raise
         with tensors.python_dispatcher():
             opened = trace()
-    if not graphs.plain_codegen(opened.graph) and any(isinstance(each, tuple | list) for each in values):
+    if not graphs.plain_codegen(opened.graph) and any(isinstance(value, tuple | list) for value in values):
         raise NotImplementedError("it takes another node's list of tensors")
     if opened.graph.find_nodes(op="get_attr"):
         _inline_constants(opened)

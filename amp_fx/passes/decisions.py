@@ -118,6 +118,6 @@ class Plan:
     def any(self, holds: Callable[[Decision], object]) -> bool:
         """Whether `holds` is true of some decision, here or in what is inlined here."""
         return any(
-            holds(each) or (isinstance(each.action, Inline) and each.action.plan.any(holds))
-            for each in self.decisions.values()
+            holds(decision) or (isinstance(decision.action, Inline) and decision.action.plan.any(holds))
+            for decision in self.decisions.values()
         )

@@ -70,14 +70,14 @@ def _without_growth(graph: fx.Graph, sources: dict[fx.Node, frozenset[fx.Node]])
 
 def _bytes(node: fx.Node) -> int:
     values = tensors.tensors_in(graphs.value_of(node))
-    return sum({tensors.storage_id(each): tensors.storage_bytes(each) for each in values}.values())
+    return sum({tensors.storage_id(tensor): tensors.storage_bytes(tensor) for tensor in values}.values())
 
 
 def _must_require_grad(constant: fx.Node) -> bool:
     """A weight's flag can choose a kernel. With grad on it also makes autograd record, so it is set only then."""
     value, users = graphs.value_of(constant), list(filter(None, map(marks.decision_of, constant.users)))
-    is_harmless = not any(each.site.grad for each in users)
-    matters = any(each.reads_requires_grad for each in users)
+    is_harmless = not any(decision.site.grad for decision in users)
+    matters = any(decision.reads_requires_grad for decision in users)
     return isinstance(value, Tensor) and value.requires_grad and (matters or (is_harmless and bool(users)))
 
 

@@ -37,18 +37,18 @@ _SAFE = {*_MOVES.split(), *_ONE_STEP.split(), *_PRODUCTS.split()}
 
 def is_needed(node: fx.Node) -> bool:
     """Whether `node` is a 16-bit call that has to be made in float32."""
-    op, given = node.target, [graphs.value_of(each) for each in node.all_input_nodes]
-    low = next((each.dtype for each in tensors.tensors_in(given) if each.dtype in LOW_DTYPES), None)
+    op, given = node.target, [graphs.value_of(source) for source in node.all_input_nodes]
+    low = next((tensor.dtype for tensor in tensors.tensors_in(given) if tensor.dtype in LOW_DTYPES), None)
     if not isinstance(op, Op) or op.namespace != "aten" or low is None or not graphs.tensors_of(node):
         return False
     name, plain = dispatcher.packet_name(op).removeprefix("aten.").rstrip("_"), [*node.args, *node.kwargs.values()]
-    names_dtype = any(isinstance(each, torch.dtype) and each != torch.float32 for each in plain)
+    names_dtype = any(isinstance(argument, torch.dtype) and argument != torch.float32 for argument in plain)
     if op.is_view or names_dtype or name.startswith(("new_", "fill", "zero")) or name.endswith(("_like", "_as")):
         return False
     if name not in _SAFE:
         return True
     is_scaled = any(node.kwargs.get(factor, 1) != 1 for factor in ("alpha", "beta"))
-    return is_scaled or (name in _ONE_STEP.split() and not all(_fits(each, low) for each in plain))
+    return is_scaled or (name in _ONE_STEP.split() and not all(_fits(argument, low) for argument in plain))
 
 
 def _fits(argument: object, dtype: torch.dtype) -> bool:

@@ -69,15 +69,15 @@ def analyse(graph: fx.Graph) -> Memory:
     tracked: set[fx.Node] = set()  # the nodes that require grad
     for node in graph.nodes:
         operands, results = probe.operands(node), graphs.tensors_of(node)
-        given = [current.get(owner.get(each, each)) for each in operands]
+        given = [current.get(owner.get(operand, operand)) for operand in operands]
         if node.op == "output":
-            for each in filter(None, given):
-                each.is_shared = True
+            for value in filter(None, given):
+                value.is_shared = True
             continue
         if node.op.startswith("call_"):
-            seen = behaviour_of(node, [each in tracked for each in operands])
+            seen = behaviour_of(node, [operand in tracked for operand in operands])
         else:
-            seen = _Behaviour(requires_grad=any(each.requires_grad for each in results))
+            seen = _Behaviour(requires_grad=any(result.requires_grad for result in results))
         tracked.update([node] * seen.requires_grad)
         internal[node] = seen.internal
         decision = marks.decision_of(node)
@@ -96,7 +96,7 @@ def analyse(graph: fx.Graph) -> Memory:
             owner[node] = owner[operands[seen.aliases]]
         elif results:
             owner[node], current[node] = node, made
-            made.sources = [each for place, each in enumerate(given) if each and place not in written]
+            made.sources = [value for place, value in enumerate(given) if value and place not in written]
             values.append(made)
         for place in seen.saves:
             if (saved := current.get(owner.get(node if place < 0 else operands[place], node))) is not None:
@@ -105,7 +105,7 @@ def analyse(graph: fx.Graph) -> Memory:
 
 
 def _size(node: fx.Node) -> int:
-    return sum(tensors.example_number(each.numel()) * each.itemsize for each in graphs.tensors_of(node))
+    return sum(tensors.example_number(tensor.numel()) * tensor.itemsize for tensor in graphs.tensors_of(node))
 
 
 class _Watcher:
@@ -132,25 +132,29 @@ class _Watcher:
 def _watch(node: fx.Node, tracked: list[bool], grad: bool) -> _Behaviour:
     @functools.cache
     def fresh(operand: fx.Node, requires_grad: bool) -> object:
-        return tensors.tree_map(lambda each: probe.concrete_copy(each, requires_grad), graphs.value_of(operand))
+        return tensors.tree_map(lambda value: probe.concrete_copy(value, requires_grad), graphs.value_of(operand))
 
     inputs, saved, log = list(map(fresh, probe.operands(node), tracked)), list[Tensor](), _Kernels()
-    with torch.set_grad_enabled(grad), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda each: each), log:
+    with (
+        torch.set_grad_enabled(grad),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed),
+        log,
+    ):
         result = probe.invoke(node, inputs)
     places = {
         tensors.storage_id(tensor): place
         for place, value in [(-1, result), *reversed(list(enumerate(inputs)))]
         for tensor in tensors.tensors_in(value)
     }
-    kept, results = {tensors.storage_id(each): each for each in saved}, tensors.tensors_in(result)
+    kept, results = {tensors.storage_id(tensor): tensor for tensor in saved}, tensors.tensors_in(result)
     alias = places[tensors.storage_id(results[0])]
     is_norm = marks.operator_name(node).removeprefix("aten.") in _NORMS_OF_SEVERAL_KERNELS
     return _Behaviour(
         saves=tuple(places[key] for key in kept if key in places),
         aliases=alias if alias >= 0 else None,
-        internal=sum(tensors.storage_bytes(each) for key, each in kept.items() if key not in places),
+        internal=sum(tensors.storage_bytes(tensor) for key, tensor in kept.items() if key not in places),
         is_cheap=(log.is_cheap or is_norm) and isinstance(result, Tensor) and not result.is_complex(),
-        requires_grad=any(each.requires_grad for each in results),
+        requires_grad=any(tensor.requires_grad for tensor in results),
     )
 
 

@@ -29,7 +29,7 @@ def casts_of(node: fx.Node, allowed: Container[fx.Node] | None = None) -> list[f
 def read_dtype(casts: list[fx.Node] | None, device: str | None = None) -> torch.dtype | None:
     """The one dtype that all these casts give on `device`, if there is one."""
     conversions = filter(None, map(marks.conversion_of, casts or ()))
-    dtypes = {each.dtype if each.device in (None, device) else None for each in conversions}
+    dtypes = {conversion.dtype if conversion.device in (None, device) else None for conversion in conversions}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
@@ -44,7 +44,7 @@ def read_as_stored(node: fx.Node, weight: Weight) -> None:
         view = pending.pop()
         if (value := graphs.value_of(view)) is not None:
             with tensors.no_modes():
-                narrowed = tensors.tree_map_only(Tensor, lambda each: each.to(weight.stored.dtype), value)
+                narrowed = tensors.tree_map_only(Tensor, lambda tensor: tensor.to(weight.stored.dtype), value)
             graphs.set_value(view, narrowed, like=view)
         for user in list(view.users):
             if (conversion := marks.conversion_of(user)) is None:
@@ -55,10 +55,10 @@ def read_as_stored(node: fx.Node, weight: Weight) -> None:
 
 def is_view_of(user: fx.Node, node: fx.Node) -> bool:
     """Whether `user` only looks at the memory of `node`, whatever dtype that has."""
-    before, after = (tensors.tensors_in(graphs.value_of(each)) for each in (node, user))
+    before, after = (tensors.tensors_in(graphs.value_of(end)) for end in (node, user))
     if not after or not before or user.all_input_nodes != [node] or marks.operator_name(user) in marks.CONVERTERS:
         return False
-    if any(each.dtype != before[0].dtype for each in after):
+    if any(tensor.dtype != before[0].dtype for tensor in after):
         return False
     # Inlined nodes carry the values of the first composite of their kind, so there the schema must tell.
     unpacks = not isinstance(graphs.value_of(node), Tensor)

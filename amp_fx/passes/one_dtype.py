@@ -26,7 +26,9 @@ def unify_dtypes(nodes: Iterable[fx.Node], *, with_fp32_inside: bool = False) ->
             node = fp32_inside.out_of_place(call) if needs_fp32 and graphs.is_in_place(call) else call
             if node is None or not isinstance(node.target, Op) or graphs.is_in_place(node):
                 continue
-            given = {each: value.dtype for each in node.all_input_nodes if _is_floating(value := graphs.value_of(each))}
+            given = {
+                source: value.dtype for source in node.all_input_nodes if _is_floating(value := graphs.value_of(source))
+            }
             dtypes = {*given.values(), *[torch.float32] * needs_fp32}
             if len(dtypes) > 1 and dispatcher.packet_name(node.target) not in _EXEMPT:
                 _widen(node, given, functools.reduce(torch.promote_types, dtypes), caster)
@@ -34,13 +36,13 @@ def unify_dtypes(nodes: Iterable[fx.Node], *, with_fp32_inside: bool = False) ->
 
 def _widen(node: fx.Node, given: dict[fx.Node, torch.dtype], wide: torch.dtype, caster: Caster) -> None:
     with node.graph.inserting_before(node):
-        for each in [each for each, dtype in given.items() if dtype != wide]:
-            node.replace_input_with(each, _like(caster.convert(each, Conversion(wide)), node))
+        for source in [source for source, dtype in given.items() if dtype != wide]:
+            node.replace_input_with(source, _like(caster.convert(source, Conversion(wide)), node))
     unpacked = [user for user in node.users if user.target is operator.getitem]
     if isinstance(value := graphs.value_of(node), tuple | list):
         with tensors.fake_mode_of(tensors.tensors_in(value)[0]):
             graphs.set_value(
-                node, type(value)(each.to(wide) if _is_floating(each) else each for each in value), like=node
+                node, type(value)(item.to(wide) if _is_floating(item) else item for item in value), like=node
             )
     for result in [node] if isinstance(graphs.value_of(node), Tensor) else unpacked:
         value = graphs.value_of(result)

@@ -59,7 +59,7 @@ class _Planner:
         return Plan(resolved, decisions)
 
     def _decide(self, node: fx.Node, owner: nn.Module, site: Site, reshaped: set[int]) -> Decision:
-        given = tensors.tensors_in([graphs.value_of(each) for each in node.all_input_nodes])
+        given = tensors.tensors_in([graphs.value_of(source) for source in node.all_input_nodes])
         made = tensors.tensors_in(graphs.value_of(node))
         everything = frozenset(range(len(probe.operands(node))))
         unknown = Decision(site, operator=operator_name(node), writes=everything)
@@ -86,7 +86,7 @@ class _Planner:
                 raise AmpFxError(rules.ban_message(dispatcher.packet_name(reached.op)))
         if seen.obstacle:
             return _opaque(found, given, seen.obstacle)
-        if [each.dtype for each in made] != [each.dtype for each in tensors.tensors_in(seen.result)] and made:
+        if [tensor.dtype for tensor in made] != [tensor.dtype for tensor in tensors.tensors_in(seen.result)] and made:
             raise TracingMismatch(f"tracing gives {found.operator} another dtype than a real run does")
         if not any(hit.changes_call for hit in seen.hits):
             return self._explained(found, seen.hits[0], given) if seen.hits else found
@@ -109,7 +109,7 @@ class _Planner:
             rule, reason, is_override = around[-1].rule, override_reason(around[-1]), True
         elif not hit.enabled:
             rule, reason, is_override = Rule.KEEP, f"region: casting is off for {hit.device}", False
-        elif not hit.changes_call and any(each.dtype == torch.float64 for each in given):
+        elif not hit.changes_call and any(tensor.dtype == torch.float64 for tensor in given):
             reason, is_override = "float64 is never cast", False
         name = dispatcher.packet_name(hit.op)
         return replace(decision, operator=name, rule=rule, reason=reason, is_override=is_override)
@@ -126,9 +126,9 @@ class _Planner:
         operands = probe.operands(node)
         free = list(range(len(operands)))[:: -1 if dispatcher.casts_right_to_left() else 1]
         for tensor, dtype in hit.casts:
-            position = next(each for each in free if seen.inputs[each] is tensor)
+            position = next(place for place in free if seen.inputs[place] is tensor)
             free.remove(position)
-            written = any(tensor is each for each in hit.statistics)
+            written = any(tensor is statistic for statistic in hit.statistics)
             cacheable = hit.cached and site.state.cache and dtype == site.state.dtype(hit.device)
             sharing = self._sharing(operands[position], site, hit, cacheable)
             is_weight = sharing in (Sharing.WEIGHT, Sharing.TRACKED_WEIGHT, Sharing.MAYBE_WEIGHT) and site.grad
@@ -159,14 +159,14 @@ class _Planner:
                 self._depth -= 1
         opened = self._opened[key]
         returned = tensors.tensors_in(fx.map_arg(opened.graph.output_node().args, graphs.value_of))
-        if [each.dtype for each in returned] != [each.dtype for each in tensors.tensors_in(seen.result)]:
+        if [tensor.dtype for tensor in returned] != [tensor.dtype for tensor in tensors.tensors_in(seen.result)]:
             raise NotImplementedError("tracing takes another path than a real run")
         return opened
 
     def _higher_order(self, node: fx.Node, name: str, owner: nn.Module, unknown: Decision) -> Decision:
         site, bodies = unknown.site, graphs.subgraphs(node, owner)
         if name not in _TRANSPARENT:
-            given = tensors.tensors_in([graphs.value_of(each) for each in node.all_input_nodes])
+            given = tensors.tensors_in([graphs.value_of(source) for source in node.all_input_nodes])
             return _opaque(unknown, given, f"amp_fx has no rule for the higher-order operator {name}")
         sites = [site] * len(bodies)
         if name == "wrap_with_autocast":
@@ -181,13 +181,13 @@ class _Planner:
 
 def _opaque(decision: Decision, given: list[Tensor], why: str) -> Decision:
     """Where autocast would find nothing to cast, the call can stay as it is."""
-    if not any(each.is_floating_point() and each.device.type in decision.site.state.enabled for each in given):
+    if not any(tensor.is_floating_point() and tensor.device.type in decision.site.state.enabled for tensor in given):
         return replace(decision, pure=False)
     return replace(decision, action=RunOpaque(), reason=f"opaque: {why}", pure=False)
 
 
 def _rule_of_kernel(hit: Hit) -> Rule:
-    dtypes = {dtype for _, dtype in hit.casts} or {each.dtype for each in hit.given if each.is_floating_point()}
+    dtypes = {dtype for _, dtype in hit.casts} or {tensor.dtype for tensor in hit.given if tensor.is_floating_point()}
     return Rule.FP32 if dtypes == {torch.float32} else Rule.LOWER
 
 
@@ -215,5 +215,5 @@ def _changes_metadata(node: fx.Node) -> bool:
 def _kernel_reads_requires_grad(hit: Hit) -> bool:
     """`matmul` folds a strided batch into one `mm` only if the matrix requires grad, and `bmm` rounds differently."""
     is_matmul = dispatcher.packet_name(hit.op) in ("aten.linear", "aten.matmul")
-    strided = (each.dim() >= 3 and not (each is hit.given[0] and each.is_contiguous()) for each in hit.given)
+    strided = (tensor.dim() >= 3 and not (tensor is hit.given[0] and tensor.is_contiguous()) for tensor in hit.given)
     return is_matmul and any(strided)

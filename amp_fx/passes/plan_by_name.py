@@ -109,4 +109,4 @@ def _functional(name: str) -> list[Op]:
 
 
 def _names_dtype(node: fx.Node) -> bool:
-    return node.kwargs.get("dtype") is not None or any(isinstance(each, torch.dtype) for each in node.args)
+    return node.kwargs.get("dtype") is not None or any(isinstance(argument, torch.dtype) for argument in node.args)

@@ -65,7 +65,7 @@ class Observation:
         if len(self.hits) != 1:
             return None
         hit = self.hits[0]
-        passed = [id(each) for each in self.inputs if isinstance(each, Tensor)]
+        passed = [id(value) for value in self.inputs if isinstance(value, Tensor)]
         same_inputs = sorted(passed) == sorted(map(id, hit.given))
         same_result = list(map(id, tensors.tree_leaves(self.result))) == list(map(id, tensors.tree_leaves(hit.result)))
         return hit if same_inputs and same_result else None
@@ -143,7 +143,7 @@ class Prober:
             seen.obstacle = f"it does not run on fake tensors ({first_line(error)})"
             seen.writes = frozenset(range(len(operands(node))))
             return seen
-        written = log.written | {tensors.storage_id(each) for hit in seen.hits for each in hit.statistics}
+        written = log.written | {tensors.storage_id(tensor) for hit in seen.hits for tensor in hit.statistics}
         seen.writes = frozenset(
             position
             for position, value in enumerate(seen.inputs)
@@ -152,7 +152,7 @@ class Prober:
         seen.pure = log.pure and not seen.writes
         seen.flops, seen.is_random = log.flops, log.is_random
         copies = {tensors.storage_id(copy) for _, copy in log.copies}
-        seen.returns_its_cast = any(tensors.storage_id(each) in copies for each in tensors.tensors_in(seen.result))
+        seen.returns_its_cast = any(tensors.storage_id(tensor) in copies for tensor in tensors.tensors_in(seen.result))
         return seen
 
 
@@ -162,7 +162,7 @@ def concrete_description(value: object) -> object:
         return tensors.example_number(value)
     if value.layout != torch.strided or value.is_nested:
         return id(value)
-    numbers = [tensors.example_number(each) for each in (*value.shape, *value.stride())]
+    numbers = [tensors.example_number(size) for size in (*value.shape, *value.stride())]
     return f"{value.dtype} {value.device} {value.requires_grad} {numbers}"
 
 
@@ -172,7 +172,7 @@ def concrete_copy(value: object, requires_grad: bool | None = None) -> object:
         return tensors.example_number(value)
     if value.layout != torch.strided:
         raise NotImplementedError(f"a {value.layout} tensor")
-    shape, strides = ([tensors.example_number(each) for each in sizes] for sizes in (value.shape, value.stride()))
+    shape, strides = ([tensors.example_number(size) for size in sizes] for sizes in (value.shape, value.stride()))
     with torch.inference_mode(False):
         copy = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
         # Not a leaf, since the node may write to it.
@@ -199,9 +199,9 @@ class _OperatorLog(tensors.TorchDispatchMode):
             return result
         named = invocation.named()
         mutated = [
-            named.get(each.name)
-            for each in dispatcher.schema(op).arguments
-            if each.alias_info and each.alias_info.is_write
+            named.get(argument.name)
+            for argument in dispatcher.schema(op).arguments
+            if argument.alias_info and argument.alias_info.is_write
         ]
         self.written.update(map(tensors.storage_id, tensors.tensors_in([mutated, invocation.updated_statistics()])))
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
@@ -272,7 +272,7 @@ class _Observer:
 
         def plain(call: Invocation) -> list[object]:
             leaves = tensors.tree_leaves(call.named())
-            return [id(origin.get(id(each), each)) if isinstance(each, Tensor) else each for each in leaves]
+            return [id(origin.get(id(leaf), leaf)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
         recast = result.dtype if isinstance(result, Tensor) and origin.get(id(result)) is returned else None
         same_result = list(map(id, tensors.tree_leaves(result))) == list(map(id, tensors.tree_leaves(returned)))

@@ -39,7 +39,7 @@ class _Way:
 def mark(graph: fx.Graph) -> None:
     """Mark the calls that are made again, and those that would have kept their results."""
     values = memory.analyse(graph).values
-    largest = max((each.size for each in _choose(values, 0)[1] if each.savers), default=0)
+    largest = max((value.size for value in _choose(values, 0)[1] if value.savers), default=0)
     kept, made = _choose(values, min(_SMALL, largest // 8))
     for value in made:
         marks.set_in_backward(value.node, Backward.RECOMPUTED)
@@ -51,13 +51,13 @@ def mark(graph: fx.Graph) -> None:
 
 def _choose(values: list[Value], small: int) -> tuple[set[Value], dict[Value, _Way]]:
     """What is kept, and how the rest is made."""
-    kept = {each for each in values if each.savers and (_is_small(each, small) or not _can_remake(each))}
+    kept = {value for value in values if value.savers and (_is_small(value, small) or not _can_remake(value))}
     made: dict[Value, _Way] = {}
     for value in values:
         if value.savers and value not in kept:
             way = _cheapest(value, kept, made, _LONGEST) or _Way(frozenset({value}))
             kept |= way.keeps
-            made |= {each: made.get(each, way) for each in way.makes}
+            made |= {step: made.get(step, way) for step in way.makes}
     return kept, made
 
 
@@ -105,12 +105,12 @@ def _cheapest(value: Value, kept: set[Value], made: dict[Value, _Way], steps: in
     keeping = _Way(frozenset({value})) if can_keep else None
     if not steps or not _can_remake(value):
         return keeping
-    ways = [_cheapest(each, kept, made, steps - 1) for each in value.sources]
+    ways = [_cheapest(source, kept, made, steps - 1) for source in value.sources]
     if None in ways:
         return keeping
     keeps = frozenset().union(*(way.keeps for way in ways if way))
     makes = frozenset({value}).union(*(way.makes for way in ways if way))
-    is_better = len(makes) <= _LONGEST and sum(each.size for each in keeps - kept) < value.size
+    is_better = len(makes) <= _LONGEST and sum(source.size for source in keeps - kept) < value.size
     return _Way(keeps, makes) if is_better or (keeping is None and len(makes) <= _LONGEST) else keeping
 
 
@@ -122,9 +122,9 @@ def run_on_tape(graph: fx.Graph) -> None:
     written, exposed = aliases.written(graph), _exposed(graph)
     casts = {next(iter(node.users)): node for node in marked if _has_one_use_of_a_weight(node, written)}
     with graph.inserting_before(marked[0]):
-        tape = graph.call_function(Tape.start, tuple(dict.fromkeys(each.args[0] for each in casts.values())))
+        tape = graph.call_function(Tape.start, tuple(dict.fromkeys(cast.args[0] for cast in casts.values())))
     spared = set(casts.values())
-    for node in (each for each in marked if each not in spared):
+    for node in (call for call in marked if call not in spared):
         function, decided = graphs.as_function(node), marks.in_backward(node)
         if node in casts:
             function, given = Tape.sparing_cast(function, node.args.index(casts[node])), [tape, casts[node].args[0]]
@@ -148,7 +148,7 @@ def _exposed(graph: fx.Graph) -> set[fx.Node]:
 
 def _sources(node: fx.Node, remake: Remake) -> list[fx.Node]:
     left_out = [node.args[place] for place in remake.left_out]
-    return [each for each in node.all_input_nodes if each not in left_out]
+    return [source for source in node.all_input_nodes if source not in left_out]
 
 
 def _has_one_use_of_a_weight(node: fx.Node, written: set[fx.Node]) -> bool:

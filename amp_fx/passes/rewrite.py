@@ -23,7 +23,7 @@ from amp_fx.support.invocation import Invocation
 
 def rewrite(plan: Plan, owner: nn.Module, rulebook: Rulebook, form: Form) -> None:
     """Change the graph that `plan` was made for, in place. Each call gets its decision as a mark."""
-    if form is Form.ALONE and plan.any(lambda each: isinstance(each.action, Recurse | RunOpaque)):
+    if form is Form.ALONE and plan.any(lambda decision: isinstance(decision.action, Recurse | RunOpaque)):
         form = Form.PART
     rewriter = _Rewriter(owner, rulebook, form)
     with tensors.no_modes():
@@ -42,7 +42,7 @@ class _Rewriter:
     def visit(self, node: fx.Node, decision: Decision) -> None:
         if graphs.is_erased(node):  # it unpacked the result of a composite that is now inlined
             return
-        written = [each for position, each in enumerate(probe.operands(node)) if position in decision.writes]
+        written = [operand for position, operand in enumerate(probe.operands(node)) if position in decision.writes]
         marks.set_decision(node, decision)
         with node.graph.inserting_before(node):
             match decision.action:
@@ -94,10 +94,10 @@ class _Rewriter:
             return
         fixed = action.meaning.fixed_dtype(low)
         dtype = fixed or graph.call_function(runtime.promoted_dtype, (operands, low, action.device))
-        made = [graph.call_function(runtime.cast, (each, dtype, action.device)) for each in reversed(operands)]
-        for each in made:
-            marks.set_conversion(each, Conversion(fixed, device=action.device))
-            marks.inherit_origin(each, node)
+        made = [graph.call_function(runtime.cast, (operand, dtype, action.device)) for operand in reversed(operands)]
+        for cast in made:
+            marks.set_conversion(cast, Conversion(fixed, device=action.device))
+            marks.inherit_origin(cast, node)
         _set_operands(node, made[::-1])
 
     def _inline(self, node: fx.Node, action: Inline) -> None:

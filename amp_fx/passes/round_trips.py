@@ -28,12 +28,12 @@ def drop(graph: fx.Graph, *, may_call_runtime: bool) -> None:
     exposed = returned | aliases.of(graph, graph.find_nodes(op="placeholder"))
     for back, (*between, wide) in trips:
         value, users = wide.all_input_nodes[0], list(filter(None, map(marks.decision_of, back.users)))
-        is_recorded = any(each.site.grad for each in users)
+        is_recorded = any(decision.site.grad for decision in users)
         if {value, wide, back} & written or back in returned or (is_recorded and value in exposed) or not users:
             continue
         if not is_recorded and not graphs.value_of(value).requires_grad:
             graphs.replace(back, value)
-        elif all(len(each.users) == 1 for each in (*between, wide)) and _same_grad_mode(wide, back):
+        elif all(len(step.users) == 1 for step in (*between, wide)) and _same_grad_mode(wide, back):
             with graph.inserting_before(wide):
                 view = graph.call_method("view_as", (value, value))
             marks.inherit_origin(view, wide)
@@ -45,9 +45,9 @@ def drop(graph: fx.Graph, *, may_call_runtime: bool) -> None:
             back.kwargs = {}
             graphs.retarget(back, runtime.reuse_cast)
             marks.set_conversion(back, Conversion(graphs.value_of(value).dtype, is_reused=True))
-        for each in (*between, wide):
-            if not each.users and not graphs.is_erased(each):
-                graph.erase_node(each)
+        for step in (*between, wide):
+            if not step.users and not graphs.is_erased(step):
+                graph.erase_node(step)
 
 
 def _way_back(back: fx.Node) -> list[fx.Node] | None:

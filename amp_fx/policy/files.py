@@ -88,9 +88,9 @@ def render(document: Document) -> str:
     rules = {str(rule): [op for op, its in document.rows if its is rule] for rule in Rule}
     if document.rows:
         sections.append(tomli_w.dumps({"rules": {rule: ops for rule, ops in rules.items() if ops}}))
-    for each in document.overrides:
-        keys = {"rule": str(each.rule), "modules": each.paths, "classes": each.classes, "ops": each.ops}
-        keys["reason"] = each.reason
+    for override in document.overrides:
+        keys = {"rule": str(override.rule), "modules": override.paths, "classes": override.classes, "ops": override.ops}
+        keys["reason"] = override.reason
         sections.append("[[override]]\n" + tomli_w.dumps({key: value for key, value in keys.items() if value}))
     return "\n".join(sections)
 

@@ -68,7 +68,7 @@ def resolve(target: object) -> tuple[str, ...]:
         raise ArgumentError(f"ops must hold names, aten operators or torch functions; got {target!r}.")
     name = target if isinstance(target, str) else getattr(target, "__name__", repr(target))
     local = name.replace("::", ".").removeprefix("aten.")
-    known = {each.partition(".")[0].replace("::", ".").removeprefix("aten.") for each in dispatcher.all_op_names()}
+    known = {name.partition(".")[0].replace("::", ".").removeprefix("aten.") for name in dispatcher.all_op_names()}
     hint = suggestion(local.lower(), known | set(_ALIASES))
     custom = " A custom operator's library must be imported first." if "." in local else ""
     raise ArgumentError(f"Unknown operator {name!r}.{hint}{custom}")
@@ -101,7 +101,7 @@ def _by_name(name: str) -> tuple[str, ...]:
     for prefix in ("torch.nn.functional.", "torch.Tensor.", "Tensor.", "F.", "torch."):
         name = name.removeprefix(prefix)
     if name in _ALIASES:
-        return tuple(f"aten.{each}" for each in _ALIASES[name].split())
+        return tuple(f"aten.{alias}" for alias in _ALIASES[name].split())
     if not all(part.isidentifier() and not part.startswith("__") for part in name.split(".")):
         return ()
     for spelling in (f"aten.{name}", f"aten.{name.replace('.', '_', 1)}", name):  # linalg.inv is linalg_inv

@@ -41,18 +41,17 @@ class Override:
         for name, given in (("modules", modules), ("ops", ops)):
             if given is not None and not _listed(given):
                 raise ArgumentError(f"{name} is empty, so the override selects nothing. Fill it, or leave it out.")
-        for each in selectors:
-            if not (isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module))):
-                raise ArgumentError(
-                    f"modules must hold path patterns such as '*.wo', or module classes; got a {type(each).__name__}."
-                )
+        for selector in selectors:
+            if not (isinstance(selector, str) or (isinstance(selector, type) and issubclass(selector, nn.Module))):
+                wanted = "path patterns such as '*.wo', or module classes"
+                raise ArgumentError(f"modules must hold {wanted}; got a {type(selector).__name__}.")
         if not isinstance(reason, str | None):
             raise ArgumentError(f"reason must be a string; got {reason!r}.")
         return Override(
             Rule.parse(rule),
-            tuple(each for each in selectors if isinstance(each, str)),
-            tuple(_class_name(each) for each in selectors if isinstance(each, type)),
-            tuple(name for each in _listed(ops) for name in operators.reached_by(each)),
+            tuple(selector for selector in selectors if isinstance(selector, str)),
+            tuple(_class_name(selector) for selector in selectors if isinstance(selector, type)),
+            tuple(name for op in _listed(ops) for name in operators.reached_by(op)),
             reason or "",
         )
 
@@ -73,7 +72,7 @@ class Override:
                 raise ArgumentError(f"The pattern {pattern!r} matches no module.{hint}")
             selected += found
         for name in self.classes:
-            found = [path for path, names in modules.items() if any(_names(name, each) for each in names)]
+            found = [path for path, names in modules.items() if any(_names(name, full) for full in names)]
             if not found:
                 hint = suggestion(name.rpartition(".")[2], short_names)
                 raise ArgumentError(f"The class {name!r} matches no module.{hint}")
@@ -81,13 +80,13 @@ class Override:
         return selected
 
     def __str__(self) -> str:
-        modules = ", ".join(each or "the model" for each in self.paths + self.classes)
+        modules = ", ".join(selector or "the model" for selector in self.paths + self.classes)
         return " in ".join(filter(None, [", ".join(op.removeprefix("aten.") for op in self.ops), modules]))
 
 
 def class_names(cls: type | str) -> tuple[str, ...]:
     """The full names of a class and its bases. A saved graph keeps only the first."""
-    return (cls,) if isinstance(cls, str) else tuple(f"{each.__module__}.{each.__qualname__}" for each in cls.__mro__)
+    return (cls,) if isinstance(cls, str) else tuple(f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
 
 
 def literal_pattern(path: str) -> str:

@@ -94,7 +94,10 @@ class Policy:
             (str(rule), " ".join(names), table)
             for (rule, table), names in sorted(groups.items(), key=lambda item: list(Rule).index(item[0][0]))
         ]
-        lines += [(str(each.rule), str(each), f"override: {each.reason}".rstrip(": ")) for each in self.overrides]
+        lines += [
+            (str(override.rule), str(override), f"override: {override.reason}".rstrip(": "))
+            for override in self.overrides
+        ]
         options = options if lines else {}
         return str(tabulate(lines, ("rule", "applies to", "from"), style, disable_numparse=True, **options))
 

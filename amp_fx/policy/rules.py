@@ -147,14 +147,16 @@ def dtype_overload(op: Op) -> Op | None:
     if "dtype" in names:
         return op
     siblings = dispatcher.overloads(dispatcher.packet_name(op))
-    return next((each for each in siblings if _argument_names(each) == [*names, "dtype"]), None)
+    return next((sibling for sibling in siblings if _argument_names(sibling) == [*names, "dtype"]), None)
 
 
 def with_fp32_result(call: Invocation, overload: Op) -> Invocation:
     """`call`, sent to `overload` with `dtype=torch.float32`."""
     # The dispatcher drops arguments that equal their defaults, and the sibling may have no defaults.
     arguments = dispatcher.schema(call.op).arguments
-    named = {each.name: each.default_value for each in arguments if each.has_default_value()} | call.named()
+    named = {
+        argument.name: argument.default_value for argument in arguments if argument.has_default_value()
+    } | call.named()
     first = named.pop(arguments[0].name)
     return Invocation(overload, (first,), named | {"dtype": torch.float32})
 

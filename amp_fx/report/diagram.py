@@ -115,7 +115,7 @@ def _edge(start: int, end: int) -> str:
 def _box(box: Box, line: int) -> str:
     y, precision, row = _top(line), precision_of(box.steps), box.steps[0].row
     label = (box.module or "the model") if box.is_folded else row.operator
-    casts = [each for step in box.steps for each in step.row.casts]
+    casts = [dtype for step in box.steps for dtype in step.row.casts]
     aside = f"{len(box.steps)} operators" if box.is_folded else row.module
     hint = box.module if box.is_folded else "\n".join(filter(None, [row.module, row.reason or "no rule", row.source]))
     follows = "" if any(step.is_decision for step in box.steps) else " follows"
@@ -171,7 +171,7 @@ def _text(x: int, y: int, text: str, style: str) -> str:
 
 def _xml(text: str) -> str:
     """XML has no way to write a control character, so it is spelt out."""
-    return html.escape("".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text))
+    return html.escape("".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text))
 
 
 def _shortened(text: str, length: int) -> str:

@@ -96,14 +96,14 @@ def _tree(steps: list[Step], depth: int, budget: list[int]) -> str:
 
 def _table(rows: list[Row], first: str = "operator") -> str:
     def line(row: Row) -> str:
-        dtypes = " → ".join(", ".join(dict.fromkeys(each)) for each in (row.dtypes_in, row.dtypes_out) if each)
+        dtypes = " → ".join(", ".join(dict.fromkeys(names)) for names in (row.dtypes_in, row.dtypes_out) if names)
         cells = "".join(
-            f"<td>{html.escape(each)}</td>"
-            for each in (getattr(row, first) or row.operator, row.rule, dtypes, row.remark)
+            f"<td>{html.escape(cell)}</td>"
+            for cell in (getattr(row, first) or row.operator, row.rule, dtypes, row.remark)
         )
         return f'<tr>{cells}<td title="{html.escape(row.source)}">{html.escape(os.path.basename(row.source))}</td></tr>'
 
-    head = "".join(f"<th>{each}</th>" for each in (first, "rule", "dtypes", "reason", "source"))
+    head = "".join(f"<th>{title}</th>" for title in (first, "rule", "dtypes", "reason", "source"))
     return f"<table><tr>{head}</tr>{''.join(map(line, rows))}</table>"
 
 

@@ -64,13 +64,23 @@ def read(lowered: list[Lowered], breaks: list[Break]) -> list[Step]:
     """The steps of all graphs, then one for each graph break."""
     steps = [
         step
-        for number, each in enumerate(lowered, 1)
-        for step in _steps(each.graph, f"graph {number}", each.needs_grad)
+        for number, graph in enumerate(lowered, 1)
+        for step in _steps(graph.graph, f"graph {number}", graph.needs_grad)
     ]
-    for each in breaks:
-        operator = "no capture" if each.is_internal else "graph break"
-        row = Row(each.module, operator, OPAQUE, (), (), "", f"opaque: {each.reason}", str(each.line), "Python")
-        steps.append(Step(row, id(each), (), OPAQUE))
+    for graph_break in breaks:
+        operator = "no capture" if graph_break.is_internal else "graph break"
+        row = Row(
+            graph_break.module,
+            operator,
+            OPAQUE,
+            (),
+            (),
+            "",
+            f"opaque: {graph_break.reason}",
+            str(graph_break.line),
+            "Python",
+        )
+        steps.append(Step(row, id(graph_break), (), OPAQUE))
     return steps
 
 
@@ -89,12 +99,13 @@ def inside(path: str, module: str) -> bool:
 def row_of(node: fx.Node, decision: Decision, graph: str) -> Row:
     """The row for one call of a lowered graph."""
     operands = probe.operands(node)
-    ours = {each: found for each in operands if (found := marks.conversion_of(each)) and found.is_ours}
-    before = [graphs.value_of(each.all_input_nodes[0] if each in ours else each) for each in operands]
+    ours = {operand: found for operand in operands if (found := marks.conversion_of(operand)) and found.is_ours}
+    before = [graphs.value_of(operand.all_input_nodes[0] if operand in ours else operand) for operand in operands]
     made = {
-        each: conversion.dtype
-        for each, conversion in ours.items()
-        if not (conversion.is_reused or conversion.is_of_result or marks.is_folded(each)) and _first_call(each) is node
+        operand: conversion.dtype
+        for operand, conversion in ours.items()
+        if not (conversion.is_reused or conversion.is_of_result or marks.is_folded(operand))
+        and _first_call(operand) is node
     }
     if node.target == "float" and source.is_ours(node):  # an input of a module that is overridden to fp32
         made = {node: torch.float32}
@@ -109,9 +120,9 @@ def row_of(node: fx.Node, decision: Decision, graph: str) -> Row:
         source=str(source.of_node(node)),
         graph=graph,
         casts=tuple(dtype_name(dtype) if dtype else "widest" for dtype in made.values()),
-        bytes_cast=sum(_bytes(graphs.value_of(each.all_input_nodes[0])) for each in made),
+        bytes_cast=sum(_bytes(graphs.value_of(cast.all_input_nodes[0])) for cast in made),
         flops={dtype_name(dtype): work for dtype, work in decision.flops.items()},
-        recomputed=any(Backward.RECOMPUTED in marks.in_backward(each) for each in (node, *ours)),
+        recomputed=any(Backward.RECOMPUTED in marks.in_backward(call) for call in (node, *ours)),
     )
 
 
@@ -119,7 +130,7 @@ def _steps(graph: fx.Graph, name: str, needs_grad: bool = False) -> Iterator[Ste
     kept, unclaimed = recompute.bytes_kept(graph) if needs_grad else {}, 0
     origins: dict[fx.Node, tuple[int, ...]] = {}
     for node in graph.nodes:
-        uses = origins[node] = tuple(dict.fromkeys(key for each in node.all_input_nodes for key in origins[each]))
+        uses = origins[node] = tuple(dict.fromkeys(key for source in node.all_input_nodes for key in origins[source]))
         unclaimed += kept.get(node, 0)
         if (decision := marks.decision_of(node)) is None:
             continue
@@ -146,7 +157,7 @@ def _precision(row: Row, decision: Decision) -> str:
 
 
 def _dtypes(values: object) -> tuple[str, ...]:
-    return tuple(dtype_name(each.dtype) for each in tensors.tensors_in(values) if each.is_floating_point())
+    return tuple(dtype_name(tensor.dtype) for tensor in tensors.tensors_in(values) if tensor.is_floating_point())
 
 
 def _bytes(value: object) -> int:

@@ -88,7 +88,7 @@ class _Sample:
     def check(self, weight: Tensor) -> None:
         """Raise if `weight` has changed. All are compared at once, and once in each backward pass."""
         if (current := autograd.backward_pass()) is None or current != self._compared_in:
-            if not all(each.untyped_storage().nbytes() for views, _ in self._groups for each in views.values()):
+            if not all(view.untyped_storage().nbytes() for views, _ in self._groups for view in views.values()):
                 return  # FSDP has yet to gather some of them again
             self._compare()
             self._compared_in = current
@@ -105,8 +105,8 @@ class _Sample:
 
 def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
     """By id. One sample for all takes less time than one for each."""
-    sample = _Sample(detached := [each.detach() for each in weights])
-    return {id(each): KeptWeight(each, values, sample) for each, values in zip(weights, detached, strict=True)}
+    sample = _Sample(detached := [weight.detach() for weight in weights])
+    return {id(weight): KeptWeight(weight, values, sample) for weight, values in zip(weights, detached, strict=True)}
 
 
 def _bits(views: Iterable[Tensor]) -> Tensor:

@@ -47,7 +47,7 @@ class _Recipe:
         args: list[Any] = list(map(_fetched, self.args))
         if self.remake.is_in_place and self.args[0].recipe.made is not None:  # type: ignore[attr-defined]
             args[0] = args[0].clone()
-        made = self.remake.function(*args, **{name: _fetched(each) for name, each in self.kwargs.items()})
+        made = self.remake.function(*args, **{name: _fetched(held) for name, held in self.kwargs.items()})
         if _layout(made) != self.layout:  # somebody's hook has laid a source out anew
             made = made.new_empty_strided(*self.layout[:2]).copy_(made)
         return made
@@ -176,16 +176,16 @@ class Tape:
         memory = tensors.storage_id(result)
         if remake.is_in_place:
             is_whole = target is not None and target.layout == target.recipe.layout
-            if not is_whole or any(tensors.share_memory(each, result) for each in (*args[1:], *kwargs.values())):
+            if not is_whole or any(tensors.share_memory(operand, result) for operand in (*args[1:], *kwargs.values())):
                 return
-        elif any(isinstance(each, Tensor) and tensors.storage_id(each) == memory for each in args):
+        elif any(isinstance(argument, Tensor) and tensors.storage_id(argument) == memory for argument in args):
             return
         held = [target] * remake.is_in_place + [
-            None if place in remake.left_out else self._held(each)
-            for place, each in enumerate(args)
+            None if place in remake.left_out else self._held(argument)
+            for place, argument in enumerate(args)
             if place >= remake.is_in_place
         ]
-        recipe = _Recipe(remake, held, {name: self._held(each) for name, each in kwargs.items()}, result)
+        recipe = _Recipe(remake, held, {name: self._held(argument) for name, argument in kwargs.items()}, result)
         self._recipes[memory] = recipe, tensors.weak_memory(result)
 
     def _view(self, tensor: Any) -> _View | None:
@@ -195,7 +195,7 @@ class Tape:
         return _View(found[0], tensor)
 
     def _held(self, value: object) -> object:
-        if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
             return list(map(self._held, value))
         if not isinstance(value, Tensor):
             return value

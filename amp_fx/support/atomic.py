@@ -27,7 +27,7 @@ def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
         with _folder_in(path.parent) as scratch:
             yield Path(scratch, path.name)
             # The main file goes last, so that it never refers to data that has not arrived.
-            for made in sorted(Path(scratch).iterdir(), key=lambda each: each.name == path.name):
+            for made in sorted(Path(scratch).iterdir(), key=lambda file: file.name == path.name):
                 _replace(made, path.parent / made.name)
     except OSError as error:
         raise ArgumentError(f"Cannot write {path}: {error.strerror or error}.") from error
@@ -51,8 +51,8 @@ def write_text(path: object, text: str) -> None:
 
 def _replace(made: Path, destination: Path) -> None:
     if made.is_dir() and destination.is_dir():  # the folder's other files are the user's
-        for each in made.iterdir():
-            _replace(each, destination / each.name)
+        for file in made.iterdir():
+            _replace(file, destination / file.name)
         return
     if destination.is_file():
         shutil.copymode(destination, made)

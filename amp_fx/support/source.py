@@ -39,7 +39,7 @@ def of_node(node: fx.Node) -> SourceLine:
 
 def is_ours(node: fx.Node) -> bool:
     """Whether amp_fx itself made the call, while the model was traced."""
-    return any(each.file.startswith(OURS) for each in frames(node)[-1:])
+    return any(frame.file.startswith(OURS) for frame in frames(node)[-1:])
 
 
 def of_stack(stack: Iterable[traceback.FrameSummary]) -> SourceLine:
