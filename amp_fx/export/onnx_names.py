@@ -33,7 +33,7 @@ def rename(graph: "onnx_ir.Graph", trace: Trace) -> None:
     found = found if len(found) == len(graph.outputs) else [leaf for leaf in found if isinstance(leaf[1], Tensor)]
     for output, (path, _) in zip(graph.outputs, found, strict=False):
         name = _name(path, "present", trace)
-        wanted.setdefault(output, name + "_output" * (name in wanted.values()))
+        wanted.setdefault(output, f"{name}_output" if name in wanted.values() else name)
     values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
     for value in (*values, *graph.initializers.values()):
         if value in wanted:

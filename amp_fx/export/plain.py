@@ -76,13 +76,13 @@ def _arguments(
 
 def _placeholder(graph: fx.Graph, name: str) -> fx.Node:
     name = re.sub(r"\W|^(?=\d)", "_", name)
-    return graph.placeholder(name + "_" * (keyword.iskeyword(name) or name == "self"))
+    return graph.placeholder(f"{name}_" if keyword.iskeyword(name) or name == "self" else name)
 
 
 def _safe_path(path: str, number: int) -> str:
     """Module names can be any text, and must not become code."""
     parts = [re.sub(r"\W", "_", part, flags=re.ASCII) for part in path.split(".")]
-    cleaned = ".".join(part + "_" * keyword.iskeyword(part) for part in parts)
+    cleaned = ".".join(f"{part}_" if keyword.iskeyword(part) else part for part in parts)
     return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"
 
 

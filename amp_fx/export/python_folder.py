@@ -1,5 +1,6 @@
 """A folder of Python source and safetensors weights."""
 
+import pprint
 import re
 import textwrap
 from collections.abc import Callable
@@ -81,13 +82,16 @@ def write(trace: Trace, path: Path) -> None:
     for name, tensor in weights.items():
         first_names.setdefault(_identity(tensor), name)
     stored = {name: weights[name] for name in first_names.values()}
+    parameters = [name for name in stored if isinstance(stored[name], nn.Parameter)]
+    tied = {name: first_names[_identity(weights[name])] for name in weights if name not in stored}
+    strides = {name: tensor.stride() for name, tensor in stored.items() if _is_permuted(tensor)}
     imports = {"import torch", "from pathlib import Path", "from safetensors.torch import load_file"}
     text = _MODEL.format(
         methods="\n\n".join(_methods("forward", module, imports)),
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
-        parameters=_literal([name for name, tensor in stored.items() if isinstance(tensor, nn.Parameter)]),
-        tied=_literal({name: first_names[_identity(tensor)] for name, tensor in weights.items() if name not in stored}),
-        strides=_literal({name: tensor.stride() for name, tensor in stored.items() if _is_permuted(tensor)}),
+        parameters=pprint.pformat(parameters),
+        tied=pprint.pformat(tied),
+        strides=pprint.pformat(strides),
         device=next((tensor.device.type for tensor in stored.values()), "cpu"),
     )
     path.mkdir()
@@ -128,9 +132,3 @@ def _identity(tensor: Tensor) -> tuple[object, ...]:
 def _is_permuted(tensor: Tensor) -> bool:
     """As channels-last is. Kernels round differently for different layouts, so the layout is restored."""
     return tensor.stride() != tensor.contiguous().stride() and 0 not in tensor.stride()
-
-
-def _literal(items: list[str] | dict[str, object]) -> str:
-    lines = [f"{key!r}: {items[key]!r}" if isinstance(items, dict) else repr(key) for key in items]
-    brackets = "{}" if isinstance(items, dict) else "[]"
-    return brackets[0] + "".join(f"\n    {line}," for line in lines) + ("\n" if lines else "") + brackets[1]

@@ -174,8 +174,9 @@ class Comparison:
         if self.outputs:
             is_one = len(self.batch_errors) <= 1
             batch = "" if is_one else f" in the worst batch (number {self.batch_errors.index(worst) + 1})"
-            overall = f", {self.error:.2e} overall" * bool(batch)
-            fails = "does not run" + " on this graph, whose dtypes are fixed" * self._is_flat
+            overall = f", {self.error:.2e} overall" if batch else ""
+            where = " on this graph, whose dtypes are fixed" if self._is_flat else ""
+            fails = f"does not run{where}"
             converted = fails if self.converted_error is None else f"gives {self.converted_error:.2e}"
             lines.append(
                 f"Relative L2 error against fp32: {worst:.2e}{batch}{overall}. "
@@ -197,8 +198,9 @@ class Comparison:
         worst = max(max(self.batch_errors, default=self.error), self._gradient_error())
         is_lost = self.first_non_finite is not None or self.first_non_finite_gradient is not None
         is_close = worst <= default_rtol(self._dtype) and not is_lost
-        options = ", policy=policy" * self._has_policy + f", rtol={worst / 2:.0e}" * is_close
-        options += ", loss_fn=loss_fn" * bool(self.gradients)
+        options = ", policy=policy" if self._has_policy else ""
+        options += f", rtol={worst / 2:.0e}" if is_close else ""
+        options += ", loss_fn=loss_fn" if self.gradients else ""
         call = mend or f'policy = amp_fx.tune(model, batches, "{self._device}", {self._dtype}{options})'
         if not is_close:
             return [f"To mend it: {call}"]

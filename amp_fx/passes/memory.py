@@ -78,7 +78,8 @@ def analyse(graph: fx.Graph) -> Memory:
             seen = behaviour_of(node, [operand in tracked for operand in operands])
         else:
             seen = _Behaviour(requires_grad=any(result.requires_grad for result in results))
-        tracked.update([node] * seen.requires_grad)
+        if seen.requires_grad:
+            tracked.add(node)
         internal[node] = seen.internal
         decision = marks.decision_of(node)
         written = [place for place in decision.writes if given[place]] if decision else []

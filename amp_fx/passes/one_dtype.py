@@ -29,7 +29,7 @@ def unify_dtypes(nodes: Iterable[fx.Node], *, with_fp32_inside: bool = False) ->
             given = {
                 source: value.dtype for source in node.all_input_nodes if _is_floating(value := graphs.value_of(source))
             }
-            dtypes = {*given.values(), *[torch.float32] * needs_fp32}
+            dtypes = {*given.values(), torch.float32} if needs_fp32 else set(given.values())
             if len(dtypes) > 1 and dispatcher.packet_name(node.target) not in _EXEMPT:
                 _widen(node, given, functools.reduce(torch.promote_types, dtypes), caster)
 

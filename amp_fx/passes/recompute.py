@@ -78,7 +78,7 @@ def bytes_kept(graph: fx.Graph) -> dict[fx.Node, int]:
 
 
 def _can_remake(value: Value) -> bool:
-    writes_elsewhere = len(_written(value.node)) > _is_in_place(value)
+    writes_elsewhere = bool(_written(value.node)) and not _is_in_place(value)
     return value.is_cheap and not value.is_shared and (not writes_elsewhere or _updates_statistics(value.node))
 
 

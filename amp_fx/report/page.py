@@ -51,14 +51,16 @@ def _summary(totals: Totals) -> str:
         (size_name(totals.bytes_cast), "read by casts"),
         (str(totals.opaque), "opaque calls"),
     ]
-    tiles += [(size_name(totals.bytes_kept), "kept for backward")] * bool(totals.bytes_kept)
+    if totals.bytes_kept:
+        tiles.append((size_name(totals.bytes_kept), "kept for backward"))
     cells = "".join(f"<div><b>{value}</b>{label}</div>" for value, label in tiles)
     bar = "".join(f'<span class="{tone(dtype)}" style="width:{share:.2%}"></span>' for dtype, share in shares.items())
     return f'<div class="tiles">{cells}</div><div class="bar">{bar}</div>'
 
 
 def _exceptions(title: str, rows: list[Row]) -> str:
-    more = f'<p class="note">And {len(rows) - _MOST_EXCEPTIONS} more, in the tree.</p>' * (len(rows) > _MOST_EXCEPTIONS)
+    hidden = len(rows) - _MOST_EXCEPTIONS
+    more = f'<p class="note">And {hidden} more, in the tree.</p>' if hidden > 0 else ""
     return f"<h3>{title}</h3>{_table(rows[:_MOST_EXCEPTIONS], first='module')}{more}" if rows else ""
 
 

@@ -40,7 +40,8 @@ class Row:
     @property
     def remark(self) -> str:
         """What a table shows as the reason."""
-        return "; ".join(filter(None, [self.reason, "made again in backward" * self.recomputed]))
+        again = "made again in backward" if self.recomputed else ""
+        return "; ".join(filter(None, [self.reason, again]))
 
 
 @dataclass(frozen=True)

@@ -180,11 +180,9 @@ class Tape:
                 return
         elif any(isinstance(argument, Tensor) and tensors.storage_id(argument) == memory for argument in args):
             return
-        held = [target] * remake.is_in_place + [
-            None if place in remake.left_out else self._held(argument)
-            for place, argument in enumerate(args)
-            if place >= remake.is_in_place
-        ]
+        held: list[object] = [target] if remake.is_in_place else []
+        for place in range(len(held), len(args)):
+            held.append(None if place in remake.left_out else self._held(args[place]))
         recipe = _Recipe(remake, held, {name: self._held(argument) for name, argument in kwargs.items()}, result)
         self._recipes[memory] = recipe, tensors.weak_memory(result)
 
