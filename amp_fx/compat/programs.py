@@ -50,7 +50,10 @@ def argument_names(unlifted: fx.GraphModule) -> list[str]:
 
 
 def drop_provenance(program: torch.export.ExportedProgram) -> None:
-    """Where each node came from: it names the author's files, and can outweigh a small model's weights."""
+    """Drop where each node came from.
+
+    That names the author's files, and can outweigh a small model's weights.
+    """
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             for key in ("stack_trace", "from_node", "source_fn_stack", "custom", "nn_module_stack", "torch_fn"):
@@ -78,7 +81,7 @@ def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -
 
 
 def drop_unread_weights(program: torch.export.ExportedProgram) -> None:
-    """Such as a pooler whose result is not returned."""
+    """Drop the weights that no node reads, such as a pooler's whose result is not returned."""
     specs = program.graph_signature.input_specs
     written = {spec.target for spec in program.graph_signature.output_specs}
     for node, spec in list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)):
@@ -134,7 +137,7 @@ def _prepend(
 
 
 def make_scriptable(node: fx.Node) -> None:
-    """TorchScript picks overloads itself, and spells some arguments differently."""
+    """Respell a call for TorchScript, which picks overloads itself and lacks some arguments."""
     op: Any = node.target
     if op is torch.ops.aten._assert_scalar.default:
         graphs.retarget(node, torch._assert)
@@ -163,7 +166,7 @@ def reading_any_container() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def quiet_logs() -> Iterator[None]:
-    """Loading and converting log tracebacks and notes about libraries that are not installed."""
+    """Silence the tracebacks and notes that loading and converting log about absent libraries."""
     loggers = [logging.getLogger(name) for name in ("torch.export", "torch.onnx", "onnxscript")]
     levels = [logger.level for logger in loggers]
     try:

@@ -113,5 +113,5 @@ def choose_format(path: Path, name: str | None) -> tuple[str, Format]:
 
 
 def _root(error: BaseException) -> BaseException:
-    """The exporters wrap an error several times, and only the innermost names the operator."""
+    """The innermost cause of an exporter's error, since only that one names the operator."""
     return error if error.__cause__ is None else _root(error.__cause__)

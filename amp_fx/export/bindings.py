@@ -168,7 +168,7 @@ def _overloads(names: str, overload: str = "default") -> tuple[object, ...]:
     return tuple(getattr(getattr(aten, name), overload) for name in names.split())
 
 
-# The bindings of these overloads take the same arguments, in the same order and under the same names.
+# The bindings of these overloads take their arguments, in the same order and under the same names.
 _FUNCTIONAL = _overloads("gelu linear scaled_dot_product_attention")
 _FUNCTIONS = _overloads("arange batch_norm bmm cat conv1d conv2d embedding layer_norm matmul mm stack")
 _METHODS = (

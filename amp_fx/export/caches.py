@@ -22,7 +22,7 @@ _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "c
 
 
 def is_cache(value: object) -> bool:
-    """Whether `value` is such a cache, of any kind."""
+    """Whether `value` is a cache of keys and values, of any kind."""
     own = getattr(value, "self_attention_cache", value)
     return hasattr(own, "get_seq_length") and isinstance(getattr(own, "layers", None), list)
 
@@ -105,7 +105,7 @@ class Decoding:
         )
 
     def with_cache(self, batch: Batch) -> Batch:
-        """The opposite: a call with pairs, as the model takes it."""
+        """`batch` as the model takes it, with a cache in place of its pairs."""
         if self.name in batch.kwargs:
             return Batch(batch.args, batch.kwargs | {self.name: holding(self.like, batch.kwargs[self.name])})
         place = self._names.index(self.name)

@@ -51,7 +51,10 @@ def _detached(node: fx.Node) -> fx.Node:
 
 
 def share_casts_of_leaves_alone(graph: fx.Graph) -> None:
-    """Eager adds up the gradients of a leaf in low precision, and those of any other tensor in fp32."""
+    """Let the uses of an argument share one cast only if it is a leaf at run time.
+
+    Eager adds up the gradients of a leaf in low precision, and those of any other tensor in fp32.
+    """
     for cast in list(graph.nodes):
         conversion = marks.conversion_of(cast)
         uses = [(user, place) for user in cast.users for place, argument in enumerate(user.args) if argument is cast]

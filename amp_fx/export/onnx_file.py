@@ -73,7 +73,7 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
 
 
 def _onnxruntime_session(path: Path) -> "onnxruntime.InferenceSession | None":
-    """None if it is not installed, or lacks a kernel."""
+    """A session for the file, or None if onnxruntime is not installed or lacks a kernel."""
     if importlib.util.find_spec("onnxruntime") is None:
         return None
     import onnxruntime

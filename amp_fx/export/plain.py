@@ -15,7 +15,7 @@ _TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 
 def module_of(trace: Trace) -> fx.GraphModule:
-    """It holds the model's own tensors, under their own names where those can stand in code."""
+    """The plain graph of `trace`. It holds the model's own tensors, by name where code allows."""
     exported, model = trace.exported, modules.without_keywords(trace.source.model)
     unlifted = exported.module(check_guards=False)
     for inner in unlifted.modules():
@@ -80,7 +80,7 @@ def _placeholder(graph: fx.Graph, name: str) -> fx.Node:
 
 
 def _safe_path(path: str, number: int) -> str:
-    """Module names can be any text, and must not become code."""
+    """A path that can stand in code, since module names can be any text."""
     parts = [re.sub(r"\W", "_", part, flags=re.ASCII) for part in path.split(".")]
     cleaned = ".".join(f"{part}_" if keyword.iskeyword(part) else part for part in parts)
     return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"

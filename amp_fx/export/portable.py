@@ -55,7 +55,7 @@ def _is_parameter(node: fx.Node, module: nn.Module) -> bool:
 
 
 def drop_unused_values(graph: fx.Graph) -> None:
-    """Export keeps views and ranges that nothing reads, and libraries make many, to build a mask from some."""
+    """Erase the views, ranges and pointwise results that export keeps though nothing reads them."""
     for node in reversed(graph.nodes):
         if isinstance(op := node.target, dispatcher.Op) and not node.users and not graphs.is_in_place(node):
             is_pure = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
@@ -64,7 +64,7 @@ def drop_unused_values(graph: fx.Graph) -> None:
 
 
 def round_with_torch(graph: fx.Graph) -> None:
-    """`to_folder` does not import `math`, with which graphs round their sizes."""
+    """Round sizes with `torch.sym_int` in place of `math`, which `to_folder` does not import."""
     for node in list(graph.nodes):
         if node.target in (math.trunc, math.floor, math.ceil):
             number = node.args[0]

@@ -130,5 +130,5 @@ def _identity(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _is_permuted(tensor: Tensor) -> bool:
-    """As channels-last is. Kernels round differently for different layouts, so the layout is restored."""
+    """Whether the layout must be restored, as channels-last must: it decides how kernels round."""
     return tensor.stride() != tensor.contiguous().stride() and 0 not in tensor.stride()

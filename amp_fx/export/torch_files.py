@@ -33,7 +33,10 @@ def write_pt2(trace: Trace, path: Path) -> None:
 
 
 class _DeferredErrorFile(io.FileIO):
-    """Raises only when it is closed. If PyTorch's writer meets an error such as a full disk, it ends the process."""
+    """A file that raises a write's error, such as a full disk, only when it is closed.
+
+    If PyTorch's writer meets such an error, it ends the process.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "w")

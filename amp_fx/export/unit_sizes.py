@@ -59,7 +59,7 @@ def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:
 
 
 def writes_to_parameters(exported: torch.export.ExportedProgram) -> bool:
-    """Or to anything else of the model's that is no buffer."""
+    """Whether the program writes to any tensor of the model's that is no buffer."""
     harmless = {*exported.graph_signature.inputs_to_buffers, *exported.graph_signature.user_inputs}
     held: list[fx.Node] = [node for node in exported.graph.find_nodes(op="placeholder") if node.name not in harmless]
     storages = set().union(*map(graphs.storages_of, held))

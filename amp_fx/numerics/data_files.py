@@ -59,7 +59,7 @@ def _batch(program: torch.export.ExportedProgram, keys: list[str], path: Path) -
 
 
 def _check_header(header: dict[str, Tensor], examples: dict[str, Tensor], keys: list[str], path: Path) -> None:
-    """Raise unless a file's keys, shapes and dtypes fit. It may be a checkpoint, too large to read."""
+    """Raise unless a file's keys, shapes and dtypes fit. It may be a huge checkpoint."""
     if (key := min(header.keys() - set(keys), default=None)) is not None:
         hint = _NAME_THEM if key.startswith("arr_") else suggestion(key.lower(), examples.keys() - header.keys())
         raise ArgumentError(f"{path}: the key {key!r} is no argument. Expected {', '.join(examples)}.{hint}")
@@ -154,7 +154,7 @@ def _tensor(array: numpy.ndarray) -> Tensor:
 
 
 def _fits(given: Tensor, example: Tensor) -> bool:
-    """Whether the shape and the kind of dtype fit. NumPy's dtypes are often wider than the model's."""
+    """Whether the shape and the kind of dtype fit. NumPy's are often wider than the model's."""
     if given.dim() != example.dim() or given.is_complex() != example.is_complex():
         return False
     if example.is_floating_point() and not given.is_floating_point():  # pixels of uint8 are not yet scaled

@@ -70,7 +70,7 @@ def positional_count(function: Callable[..., object]) -> int:
 
 
 class Sandbox:
-    """`model` is the copy, in `dtype` if one is given. Nothing that runs here reaches the original."""
+    """A copy of a model, in `dtype` if given. Nothing that runs here reaches the original."""
 
     def __init__(
         self, original: nn.Module, loss_fn: Callable[..., Tensor] | None = None, dtype: torch.dtype | None = None
@@ -112,7 +112,7 @@ class Sandbox:
             return Outcome(result, outputs, self._gradients(result, sample, batch) if self._loss_fn else {})
 
     def run_fp32(self, call: Callable[..., object], sample: Sample) -> Outcome:
-        """The same with autocast off. If that fails, the batch is at fault."""
+        """Run a sample with autocast off, for reference. If that fails, the batch is at fault."""
         try:
             with State.current().off().installed():
                 outcome = self.run(call, sample)

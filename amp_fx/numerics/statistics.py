@@ -30,7 +30,7 @@ def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 
 
 def _ordinary(expected: Tensor) -> Tensor:
-    """Masks of -inf or of the dtype's minimum are no measurements."""
+    """Which values to measure: all but masks of -inf or of the dtype's minimum."""
     return expected.abs() < torch.finfo(torch.float32).max / 4
 
 

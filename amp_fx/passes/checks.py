@@ -26,7 +26,7 @@ class Checker(fx.proxy.GraphAppendingTracer):
         return self.graph.create_node(kind, target, args, kwargs, _NAME)
 
     def call(self, function: Callable[..., object], *args: object) -> fx.Proxy:
-        """A node, even where no argument is one."""
+        """Add a node that calls `function`, even where no argument is a node."""
         return self.create_proxy("call_function", function, args, {})
 
     def require(self, condition: object, message: str, *, on_container: bool = False) -> None:

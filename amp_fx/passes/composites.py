@@ -11,7 +11,7 @@ from amp_fx.policy import operators
 
 
 def signature(node: fx.Node) -> object:
-    """Equal for two nodes that open into the same graph."""
+    """A key that is equal for two nodes that open into the same graph."""
 
     def describe(value: object) -> str:
         if not isinstance(value, torch.Tensor):
@@ -70,7 +70,7 @@ class _Body:
 
 
 def _inline_constants(opened: fx.GraphModule) -> None:
-    """A composite kernel wraps the numbers that it computes with, such as an epsilon, in tensors."""
+    """Unwrap the numbers, such as an epsilon, that a composite kernel has put in tensors."""
     for node in opened.graph.find_nodes(op="get_attr"):
         constant = graphs.attribute(opened, node.target)
         if constant.dim() or tensors.is_fake(constant):

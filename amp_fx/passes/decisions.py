@@ -52,7 +52,7 @@ class SetDtype:
 
 @dataclass(frozen=True)
 class CastAtRunTime:
-    """Dtypes and devices are unknown, so follow the rule through calls that look at their input."""
+    """Follow the rule through calls that look at their input, whose dtype is not yet known."""
 
     meaning: Precision | Literal[Demand.FP32_RESULT]
     device: str
@@ -104,7 +104,7 @@ class Decision:
 
     @property
     def subgraphs(self) -> list[fx.Graph]:
-        """Those of a higher-order operator, whose nodes have decisions of their own."""
+        """The bodies of a higher-order operator, whose nodes have decisions of their own."""
         return [body.graph for body, _ in self.action.bodies] if isinstance(self.action, Recurse) else []
 
 

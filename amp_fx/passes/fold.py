@@ -17,7 +17,7 @@ from amp_fx.runtime.weights import Recipe, laid_out_like_a_cast
 
 @dataclass(frozen=True)
 class Folding:
-    """`body` takes the inputs at `kept`, and then the constants that `recipe` makes."""
+    """A split graph: `body` takes the inputs at `kept`, then the constants that `recipe` makes."""
 
     body: fx.Graph
     kept: list[int]
@@ -47,7 +47,7 @@ def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
 
 
 def _sources(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, frozenset[fx.Node]]:
-    """Each node that meets conditions 1 and 2, with the weights that it comes from."""
+    """The weights behind each node that is pure, constant, and neither written to nor returned."""
     changing, returned = aliases.written(graph), aliases.of(graph, graph.output_node().all_input_nodes)
     found = {node: frozenset({node}) for node in weights if node not in changing}
     for node in graph.nodes:
@@ -59,7 +59,7 @@ def _sources(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, fro
 
 
 def _without_growth(graph: fx.Graph, sources: dict[fx.Node, frozenset[fx.Node]]) -> tuple[set[fx.Node], list[fx.Node]]:
-    """Condition 3: the nodes that each call can do without, and the constants that it takes in their place."""
+    """The nodes that fold without taking more room, and the constants that replace them."""
     folded = set(sources)
     for node in reversed(graph.nodes):  # one that is too large to keep leaves its inputs to be kept instead
         is_kept = node in folded and not folded.issuperset(node.users)
@@ -74,7 +74,10 @@ def _bytes(node: fx.Node) -> int:
 
 
 def _must_require_grad(constant: fx.Node) -> bool:
-    """A weight's flag can choose a kernel. With grad on it also makes autograd record, so it is set only then."""
+    """Whether a constant must require grad, as its weight does, since that can choose a kernel.
+
+    With grad on, the flag also makes autograd record, so then it is set only if a kernel reads it.
+    """
     value, users = graphs.value_of(constant), list(filter(None, map(marks.decision_of, constant.users)))
     is_harmless = not any(decision.site.grad for decision in users)
     matters = any(decision.reads_requires_grad for decision in users)
@@ -84,7 +87,7 @@ def _must_require_grad(constant: fx.Node) -> bool:
 def _prologue(
     graph: fx.Graph, weights: list[fx.Node], known: Collection[fx.Node], constants: list[fx.Node]
 ) -> fx.Graph:
-    """From the store and the weights as they are stored, to the constants."""
+    """The graph that makes the constants from the store and the weights as they are stored."""
     prologue = fx.Graph()
     store = prologue.placeholder("amp_fx_store")
     copies = {node: prologue.placeholder(node.name) for node in weights}

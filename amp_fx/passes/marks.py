@@ -35,7 +35,7 @@ def operator_name(node: fx.Node) -> str:
 
 
 def decision_of(node: fx.Node) -> Decision | None:
-    """None for a node that is no call of the model's."""
+    """What was decided for `node`, or None if it is no call of the model's."""
     return node.meta.get(PREFIX + "decision")
 
 
@@ -45,7 +45,7 @@ def set_decision(node: fx.Node, decision: Decision) -> None:
 
 
 def conversion_of(node: fx.Node) -> Conversion | None:
-    """The one answer to "is this a cast?", for ours and for the author's."""
+    """The cast that `node` makes, whether ours or the author's, or None if it makes none."""
     if (ours := node.meta.get(PREFIX + "conversion")) is not None:
         return ours
     if not converts(node) or len(node.all_input_nodes) != 1:
@@ -73,7 +73,7 @@ def module_of(node: fx.Node) -> str:
 
 
 def set_module(node: fx.Node, path: str) -> None:
-    """For a tracer whose own paths do not start at the model."""
+    """Record the module of `node`, for a tracer whose own paths do not start at the model."""
     node.meta[PREFIX + "module"] = path
 
 
@@ -96,7 +96,7 @@ class Backward(enum.Enum):
 
 
 def in_backward(node: fx.Node) -> frozenset[Backward]:
-    """Empty unless the graph was lowered with `recompute`."""
+    """What `recompute` has decided for `node`. Empty if the graph was lowered without it."""
     return node.meta.get(PREFIX + "backward", frozenset())
 
 

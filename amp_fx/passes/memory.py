@@ -62,7 +62,7 @@ def is_weight(node: fx.Node) -> bool:
 
 
 def analyse(graph: fx.Graph) -> Memory:
-    """Find out by running each distinct call on fake tensors, with autograd watching."""
+    """The values of `graph` and their savers, from a run of each distinct call on fake tensors."""
     behaviour_of, values, internal = _Watcher(), [], {}
     owner: dict[fx.Node, fx.Node] = {}  # the node that allocated the memory of each
     current: dict[fx.Node, Value] = {}  # what that memory holds by now

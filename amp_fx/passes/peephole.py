@@ -38,7 +38,7 @@ def function_of(graph: fx.Graph) -> Callable[..., object]:
 
 
 def drop_decided(graph: fx.Graph) -> None:
-    """Case 2, in place."""
+    """Erase, in place, the conditions of branches that a guard has decided."""
     for node in reversed(graph.nodes):
         if graphs.DECIDES in node.meta and not node.users and node.op != "placeholder":
             graph.erase_node(node)

@@ -180,7 +180,7 @@ class _Planner:
 
 
 def _opaque(decision: Decision, given: list[Tensor], why: str) -> Decision:
-    """Where autocast would find nothing to cast, the call can stay as it is."""
+    """Decide to run a call under autocast, or as it is if autocast would find nothing to cast."""
     if not any(tensor.is_floating_point() and tensor.device.type in decision.site.state.enabled for tensor in given):
         return replace(decision, pure=False)
     return replace(decision, action=RunOpaque(), reason=f"opaque: {why}", pure=False)
@@ -201,7 +201,7 @@ def _only_unpacks(node: fx.Node) -> bool:
 
 
 def _changes_metadata(node: fx.Node) -> bool:
-    """Such a call alters the recorded value of its input, for earlier uses too."""
+    """Whether `node` changes a shape or flag in place, and so what earlier uses have recorded."""
     if not node.op.startswith("call_") or not node.args or not isinstance(node.args[0], fx.Node):
         return False
     name = operator_name(node).removeprefix("aten.")
@@ -213,7 +213,11 @@ def _changes_metadata(node: fx.Node) -> bool:
 
 
 def _kernel_reads_requires_grad(hit: Hit) -> bool:
-    """`matmul` folds a strided batch into one `mm` only if the matrix requires grad, and `bmm` rounds differently."""
+    """Whether the bits of a call depend on which operands require grad.
+
+    `matmul` folds a strided batch into one `mm` only if the matrix does, and `bmm` rounds
+    otherwise.
+    """
     is_matmul = dispatcher.packet_name(hit.op) in ("aten.linear", "aten.matmul")
     strided = (tensor.dim() >= 3 and not (tensor is hit.given[0] and tensor.is_contiguous()) for tensor in hit.given)
     return is_matmul and any(strided)

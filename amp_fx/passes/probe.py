@@ -41,7 +41,7 @@ class Hit:
 
     @property
     def changes_call(self) -> bool:
-        """False where the rule finds everything as it wants it."""
+        """Whether the rule changes the call, which it does not if all is already as it wants."""
         return bool(self.casts or self.overload or self.result_dtype)
 
 
@@ -96,7 +96,7 @@ def _thawed(value: object) -> Any:
 
 
 def signature(node: fx.Node, describe: Callable[[object], object]) -> tuple[object, str]:
-    """Equal for two nodes that make the same call, on values that `describe` finds alike."""
+    """A key shared by nodes that make the same call, on values that `describe` finds alike."""
     distinct: dict[fx.Node, int] = {}
 
     def entry(operand: fx.Node) -> object:
@@ -157,7 +157,7 @@ class Prober:
 
 
 def concrete_description(value: object) -> object:
-    """Equal for two values of which `concrete_copy` makes the same."""
+    """A key that is equal for two values of which `concrete_copy` makes the same."""
     if not isinstance(value, Tensor):
         return tensors.example_number(value)
     if value.layout != torch.strided or value.is_nested:

@@ -62,7 +62,7 @@ def _choose(values: list[Value], small: int) -> tuple[set[Value], dict[Value, _W
 
 
 def _is_small(value: Value, small: int) -> bool:
-    """A symbolic size may be far larger in the next call than it was in this one."""
+    """Whether `value` is small in every call. A symbolic size may be far larger in the next."""
     return value.size <= small and all(map(tensors.has_fixed_shape, graphs.tensors_of(value.node)))
 
 
@@ -96,7 +96,7 @@ def _updates_statistics(node: fx.Node) -> bool:
 
 
 def _cheapest(value: Value, kept: set[Value], made: dict[Value, _Way], steps: int) -> _Way | None:
-    """Conditions 1 to 3. None if `value` can neither be kept nor be made."""
+    """The way to have `value` in backward that keeps least, or None if there is no way."""
     if value in kept or value.is_weight:
         return None if value.is_overwritten else _Way()
     if value in made:

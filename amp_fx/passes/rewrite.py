@@ -169,7 +169,7 @@ def _set_dtype(node: fx.Node, overload: Op | None) -> None:
 
 
 def _leave_grad_mode_to_autograd(graph: fx.Graph) -> None:
-    """Dynamo wraps both halves of an autograd function in no_grad, which is wrong for a second derivative."""
+    """Drop Dynamo's no_grad around an autograd function: it is wrong for a second derivative."""
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     if len(calls) > 1 and calls[0].target is calls[-1].target is graphs.SET_GRAD_ENABLED and calls[0].args == (False,):
         graph.erase_node(calls[0])

@@ -20,7 +20,7 @@ from amp_fx.support.devices import LOW_DTYPES
 
 
 def drop(graph: fx.Graph, *, may_call_runtime: bool) -> None:
-    """Change a rewritten graph in place."""
+    """Drop the round trips of a rewritten graph, in place."""
     trips = [(node, trip) for node in graph.nodes if (trip := _way_back(node))]
     if not trips:
         return

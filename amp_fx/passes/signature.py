@@ -57,7 +57,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Signature:
-    """`arguments` has the shapes and plain values of the call. `result` is known once the call has been made."""
+    """How a graph's inputs and outputs relate to the call that it was captured from.
+
+    `arguments` has the call's shapes and plain values. `result` is known once the call is made.
+    """
 
     inputs: tuple[Input, ...] = ()
     arguments: Batch = field(default_factory=Batch)

@@ -76,7 +76,7 @@ def read(path: Path) -> Document:
 
 
 def parse(text: str) -> Document:
-    """The opposite of `render`."""
+    """The document in a text that `render` has made."""
     content = tomllib.loads(text)
     return _parse(content) if len(content) > 1 else Document()
 
@@ -156,7 +156,7 @@ def _parse(content: dict[str, Any]) -> Document:
 
 
 def _check_mirrored_rows(document: Document) -> None:
-    """A row that someone adds to a copy of a built-in table would never apply."""
+    """Raise for a row that was added to a copy of a built-in table, and would never apply."""
     if (device := document.mirrors) is None:
         return
     table, known = device, set[str]()

@@ -75,14 +75,14 @@ def resolve(target: object) -> tuple[str, ...]:
 
 
 def reached_by(target: object) -> tuple[str, ...]:
-    """`resolve`, with the other operators that the same Python spelling can reach."""
+    """The aten names for `target`, and for the other operators that its spelling can reach."""
     names = resolve(target)
     is_exact = isinstance(target, Op | OpPacket) or (isinstance(target, str) and "aten" in re.split(r"[.:]", target))
     return names if is_exact else (*names, *(other for name in names for other in _ALSO_REACHED.get(name, ())))
 
 
 def lookup(target: object) -> tuple[str, ...]:
-    """As `resolve`, but empty for what is no operator."""
+    """The aten names for `target`, or none if it is no operator."""
     if isinstance(target, Op | OpPacket):
         return (str(target),)
     if isinstance(target, str):

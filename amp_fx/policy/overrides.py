@@ -17,7 +17,10 @@ _CLASS_HINT = " To select by class, pass the class itself, or use the key 'class
 
 @dataclass(frozen=True)
 class Override:
-    """Classes are held by name, so that a policy can be saved, and loaded without importing anything."""
+    """A rule for some modules or operators, which takes precedence over the table's.
+
+    Classes are held by name, so that a policy can be saved, and loaded without importing anything.
+    """
 
     rule: Rule
     paths: tuple[str, ...] = ()
@@ -57,7 +60,7 @@ class Override:
 
     @property
     def selects_modules(self) -> bool:
-        """False for an override that holds in the whole model."""
+        """Whether the override holds only in some modules, and not in the whole model."""
         return bool(self.paths or self.classes)
 
     def select(self, modules: dict[str, tuple[str, ...]]) -> list[str]:
@@ -109,6 +112,6 @@ def _class_name(cls: type) -> str:
 
 
 def _names(name: str, full_name: str) -> bool:
-    """A name may leave out the end of the package path, or all of it: `transformers.T5Block`, `T5Block`."""
+    """Whether `name` stands for a class, perhaps in short: `transformers.T5Block`, `T5Block`."""
     package, _, short = name.rpartition(".")
     return full_name.rpartition(".")[2] == short and (not package or full_name.startswith(package + "."))

@@ -170,7 +170,7 @@ def _text(x: int, y: int, text: str, style: str) -> str:
 
 
 def _xml(text: str) -> str:
-    """XML has no way to write a control character, so it is spelt out."""
+    """`text`, escaped for XML. That has no way to write a control character, so it is spelt out."""
     return html.escape("".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text))
 
 

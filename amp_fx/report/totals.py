@@ -8,7 +8,7 @@ from amp_fx.support.devices import size_name
 
 
 def percent(share: float) -> str:
-    """A share that is not all or nothing never reads as if it were."""
+    """A share as a percentage. One that is not all or nothing never reads as if it were."""
     return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 

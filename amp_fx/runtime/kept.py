@@ -39,7 +39,7 @@ class Kept:
 
 
 class KeptExposed(Kept):
-    """A buffer, an argument or a result. Batch norm and `.data` write to those without a new version."""
+    """A kept buffer, argument or result, which batch norm or `.data` can write to unseen."""
 
     __slots__ = ("_sample",)
 
@@ -72,7 +72,7 @@ class KeptWeight:
 
 
 class _Sample:
-    """Some values of each of these weights, since `.data` and fused optimizers write without a new version."""
+    """Some values of each weight, to notice writes by `.data` and fused optimizers."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         alike: dict[object, dict[int, Tensor]] = {}
@@ -104,11 +104,11 @@ class _Sample:
 
 
 def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
-    """By id. One sample for all takes less time than one for each."""
+    """Each weight as it is kept, by id. One sample for all takes less time than one for each."""
     sample = _Sample(detached := [weight.detach() for weight in weights])
     return {id(weight): KeptWeight(weight, values, sample) for weight, values in zip(weights, detached, strict=True)}
 
 
 def _bits(views: Iterable[Tensor]) -> Tensor:
-    """As bytes, in which a NaN equals itself."""
+    """The values of `views` as bytes, in which a NaN equals itself."""
     return torch.cat(list(views)).view(torch.uint8)

@@ -125,7 +125,7 @@ class Tape:
 
     @staticmethod
     def start(*weights: Tensor) -> "Tape | None":
-        """None inside a checkpoint, which keeps nothing, and expects the same tensors when it recomputes."""
+        """A new tape, or None in a checkpoint, which must see the same tensors on its rerun."""
         hooks = autograd.saved_tensor_hooks()
         is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
         return None if is_checkpointed or not autograd.allows_saved_tensor_hooks() else Tape(hooks, weights)

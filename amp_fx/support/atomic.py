@@ -35,7 +35,7 @@ def staged(path: Path, *, folder: bool = False) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _folder_in(parent: Path) -> Iterator[Path]:
-    """That of `tempfile` is private, and on Windows so is each file that is moved out of it."""
+    """A scratch folder. On Windows, files moved out of one of `tempfile`'s would stay private."""
     (folder := parent / f".amp_fx-{uuid.uuid4().hex}").mkdir()
     try:
         yield folder

@@ -80,7 +80,7 @@ def frames(node: fx.Node) -> list[SourceLine]:
 
 
 def _innermost(places: Iterable[SourceLine]) -> SourceLine:
-    """A model made of torch.nn layers alone has no frame of the user's, so PyTorch's is next best."""
+    """The user's innermost frame, or PyTorch's for a model made of torch.nn layers alone."""
     known = [place for place in places if not place.file.startswith((OURS, "<amp_fx"))]
     users = [place for place in known if not place.file.startswith(PREFIXES)]
     return (users or known or [SourceLine()])[-1]
