@@ -146,7 +146,7 @@ def test_its_nodes_are_aten_and_its_code_calls_bindings(tool):
 
 
 @pytest.mark.parametrize("tool", ["as it is", "deepcopy", "Transformer"])
-@pytest.mark.parametrize("first", ["size", "tensor", math.inf, complex(0, -math.inf)], ids=str)
+@pytest.mark.parametrize("first", ["size", "tensor", math.inf, 2j], ids=str)
 def test_code_follows_an_edit_of_the_nodes(first, tool):
     graph, x = TOOLS[tool](graph_of(pooled()), None), torch.randn(3, 7, 8)
     division = first_call_of(graph, aten.div.Tensor)
