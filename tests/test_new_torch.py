@@ -1,8 +1,6 @@
 """What happens when a version of torch lacks an internal, or Dynamo fails of itself."""
 
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,16 +8,34 @@ from oracle import assert_same, autocast_hits, eager, mlp, run_python, transform
 from torch._dynamo.output_graph import OutputGraph
 
 import amp_fx
-from amp_fx.compat import patches
+from amp_fx.capture.dynamo import capturer
+from amp_fx.compat import patching
 
 
 def test_this_torch_has_all_that_is_patched():
-    assert patches.missing() == []
+    assert capturer.missing_internals() == []
 
 
-def test_each_row_of_the_table_is_used():
-    source = "".join(each.read_text() for each in Path(amp_fx.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r"Patch\.([A-Z_0-9]+)\b", source)) == set(patches.Patch.__members__)
+def test_each_patch_says_why_and_is_undone():
+    def targets():
+        return [vars(owner).get(name) for owner, name in filter(None, (found.place for found in patching.DECLARED))]
+
+    before, x = targets(), torch.randn(2, 8)
+    amp_fx.to_graph(transform(mlp(), x, policy="cuda"))
+    assert targets() == before and all(found.substitute.__doc__ for found in patching.DECLARED)
+    assert len({found.target for found in patching.DECLARED}) == len(patching.DECLARED)
+
+
+def test_a_backend_can_set_autocast_up_after_a_capture_for_it():
+    code = """
+        import torch, amp_fx
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        with FakeTensorMode():
+            x = torch.empty(4, 4, device="xla")
+            print(amp_fx.transform(lambda x: (x @ x).exp(), "xla")(x).dtype)
+        torch.library.Library("_", "IMPL").fallback(torch.library.fallthrough_kernel, "AutocastXLA")
+    """
+    assert run_python(code) == "torch.bfloat16\n"
 
 
 @pytest.mark.parametrize(

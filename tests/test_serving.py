@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from toy_models import SMALL
 
 import amp_fx
-from amp_fx.capture.capturer import Capturer
+from amp_fx.capture.dynamo.capturer import Capturer
 from amp_fx.compat.state import State, nesting
 
 CPU = amp_fx.Policy.load("cpu")

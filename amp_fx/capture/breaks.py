@@ -1,14 +1,32 @@
 """What has kept a model out of one whole graph so far."""
 
-import functools
+import enum
+import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from amp_fx.compat import patches
-from amp_fx.compat.failures import Cause, TraceFailure
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
+
+
+class Cause(enum.Enum):
+    """Why a frame could not be put into one graph."""
+
+    BREAK = enum.auto()  # the code cannot be in a graph
+    SCRIPT = enum.auto()  # the same, for TorchScript, which has autocast rules of its own
+    RAISES = enum.auto()  # the code is likely to raise, for these inputs
+    LIMIT = enum.auto()  # the code has too many graphs already
+    INTERNAL = enum.auto()  # Dynamo itself failed
+
+
+class TraceFailure(Exception):
+    """Dynamo could not put a frame into one graph."""
+
+    def __init__(self, cause: Cause, reason: str, stack: Sequence[traceback.FrameSummary] = ()) -> None:
+        super().__init__(reason)
+        self.cause, self.reason, self.stack = cause, reason, stack
 
 
 @dataclass(frozen=True)
@@ -78,13 +96,3 @@ class Breaks:
         if is_new:
             self.found.append(found)
         return is_new
-
-
-@functools.cache
-def unsupported_torch() -> Break | None:
-    """Why nothing can be captured with this version of torch, if that is so. It warns once."""
-    if not (missing := patches.missing()):
-        return None
-    reason = f"torch {torch.__version__} lacks what amp_fx needs to capture graphs ({', '.join(missing)})"
-    source.warn(f"{reason}. Results are the same, but models run under autocast, with no graph. Upgrade amp_fx.")
-    return Break(reason, source.SourceLine(), "", is_internal=True)

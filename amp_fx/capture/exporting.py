@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from amp_fx.capture import origins
 from amp_fx.compat import exports, graphs, modules
-from amp_fx.compat.overlay import Overlay
+from amp_fx.compat.patching import Overlay
 from amp_fx.passes.lower import Lowered, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form

@@ -5,15 +5,15 @@ composite operator makes. We take a spare key just above autocast's. Nothing rea
 unless a thread asks for it with `set_intercepting`.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-
-from amp_fx.compat.patches import Patch
 
 Op: TypeAlias = torch._ops.OpOverload
 OpPacket: TypeAlias = torch._ops.OpOverloadPacket
@@ -44,6 +44,7 @@ _SPARE_KEYS = Keys(_SPARE_KEY)
 CASTING_KEYS = _AUTOCAST_KEYS | _SPARE_KEYS
 
 _libraries: dict[str, torch.library.Library] = {}
+_lent_fallbacks: "weakref.WeakValueDictionary[str, torch.library.Library]" = weakref.WeakValueDictionary()
 _intercepted: set[str] = set()
 _registering = threading.Lock()
 
@@ -132,8 +133,7 @@ def intercept(names: Iterable[str], kernel: Kernel) -> None:
         if not _libraries:
             _libraries["_"] = torch.library.Library("_", "IMPL")
             _libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
-            if Patch.HIGHER_ORDER_KEYS.place is not None:
-                getattr(*Patch.HIGHER_ORDER_KEYS.place).append(_SPARE_KEY)
+            torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
             for higher_order in torch._ops._higher_order_ops.values():
                 higher_order.fallthrough(_SPARE_KEY)
         for name in set(names) - _intercepted:
@@ -144,14 +144,24 @@ def intercept(names: Iterable[str], kernel: Kernel) -> None:
             _intercepted.add(name)
 
 
-def allow_autocast(device: str) -> None:
-    """Let operators through on a backend that has never set autocast up, where they would all raise."""
+@contextlib.contextmanager
+def autocast_allowed(device: str) -> Iterator[None]:
+    """Let operators through on a backend that has not set autocast up, where they would all raise.
+
+    The fallback ends with the last such block, since the backend may yet be imported, and bring its own.
+    """
     key = _autocast_key_name(device)
     with _registering:
+        lent = _lent_fallbacks.get(key)
         if torch.amp.is_autocast_available(device) and not _C._dispatch_has_backend_fallback(
             _C._dispatch_key_parse(key)
         ):
-            _libraries["_"].fallback(torch.library.fallthrough_kernel, key)
+            lent = _lent_fallbacks[key] = torch.library.Library("_", "IMPL")
+            lent.fallback(torch.library.fallthrough_kernel, key)
+    try:
+        yield
+    finally:
+        lent = None  # a library takes its kernels back as it dies
 
 
 def _boxed(name: str, kernel: Kernel) -> Callable[..., Any]:

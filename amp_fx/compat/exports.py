@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from amp_fx.compat import graphs, overlay, tensors, tracers
-from amp_fx.compat.patches import Patch
+from amp_fx.compat import graphs, patching, tensors, tracers
+from amp_fx.compat.patching import patch
 
 _INFERENCE = "a block under inference_mode"
 
@@ -42,7 +42,7 @@ def on_each_node(tracer: Tracer, visit: Callable[[fx.Node], None]) -> contextlib
         visit(node := create(*args, **kwargs))
         return node
 
-    return overlay.replaced(tracer, "create_node", lambda _: create_node)
+    return patching.replaced(tracer, "create_node", lambda _: create_node)
 
 
 @dataclass
@@ -134,4 +134,10 @@ def node_of(tracer: Tracer, tensor: torch.Tensor) -> fx.Node | None:
 
 def on_tracing_path() -> contextlib.AbstractContextManager[None]:
     """Let a real call take the path that a model takes while it is exported."""
-    return Patch.IS_COMPILING.applied(lambda _: True)
+    return _is_compiling.applied()
+
+
+@patch("torch.compiler:_is_compiling_flag")
+def _is_compiling(_original: bool) -> bool:
+    """An exported graph is compared with the path that it took."""
+    return True

@@ -9,10 +9,10 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, switches
-from amp_fx.compat.patches import Patch
+from amp_fx.compat.patching import patch
 
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-CALL_OVERRIDE = Patch.MODULE_CALL.target.rpartition(".")[2]  # `Module.__call__` defers to it where it is set
+CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to it where it is set
 REPLICATE = "_replicate_for_data_parallel"
 SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # as it is by a symbolic tracer
 
@@ -21,6 +21,12 @@ SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # a
 def hooked_forward(module: nn.Module) -> Callable[..., Any]:
     """What `Module.__call__` runs when no `CALL_OVERRIDE` is set."""
     return module._call_impl
+
+
+@patch("torch.backends.mha:_is_fastpath_enabled")
+def no_fast_path(_original: bool) -> bool:
+    """The fused encoder path ignores the CPU's autocast, and is off under CUDA's."""
+    return False
 
 
 def has_hooks(module: nn.Module) -> bool:

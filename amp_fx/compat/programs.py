@@ -12,7 +12,7 @@ from torch import fx
 
 from amp_fx.compat import graphs, sizes, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.compat.patches import Patch
+from amp_fx.compat.patching import patch
 
 AT_LEAST_TWO = "amp_fx.at_least_two"  # the key under which such a check has its message
 
@@ -159,9 +159,13 @@ class _ContainerNames(collections.UserDict[str, type]):
         return dict
 
 
-def reading_any_container() -> contextlib.AbstractContextManager[None]:
-    """Let `torch.export.load` take a class that it does not know for a dictionary."""
-    return Patch.CONTAINER_NAMES.applied(_ContainerNames)
+@patch("torch.utils._pytree:SERIALIZED_TYPE_TO_PYTHON_TYPE")
+def _any_container(known: dict[str, type]) -> _ContainerNames:
+    """A file may name the output class of a library that is not loaded, and a dictionary has the same items."""
+    return _ContainerNames(known)
+
+
+reading_any_container = _any_container.applied
 
 
 @contextlib.contextmanager

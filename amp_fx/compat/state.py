@@ -10,7 +10,7 @@ from amp_fx.compat import dispatcher
 
 SOURCE_OF_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled()"  # for the CPU or CUDA, among others
 
-clear_cache = torch.clear_autocast_cache  # the original, which `Patch.CLEAR_CACHE` leaves alone
+clear_cache = torch.clear_autocast_cache  # the original, whatever is patched
 
 
 @dataclass(frozen=True)

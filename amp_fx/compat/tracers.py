@@ -11,7 +11,7 @@ from torch import fx
 
 from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Function
-from amp_fx.compat.patches import Patch
+from amp_fx.compat.patching import patch
 
 _watchers: dict[int, list[Callable[[type], None]]] = {}  # by thread
 
@@ -32,31 +32,45 @@ def traced_below_autocast() -> bool:
 def cuda_regions_as_written() -> Iterator[None]:
     """Keep `torch.autocast("cuda")` from switching itself off on a host that has no GPU."""
     with contextlib.ExitStack() as patches:
-        if not torch.cuda.is_available():
-            patches.enter_context(Patch.CUDA_AVAILABLE.applied(lambda _: lambda: False))
-            patches.enter_context(Patch.CUDA_BFLOAT16.applied(lambda _: lambda *args, **kwargs: True))
+        for found in () if torch.cuda.is_available() else (_cuda_is_there, _cuda_has_bfloat16):
+            patches.enter_context(found.applied())
         yield
+
+
+@patch("torch.cuda.amp.common:amp_definitely_not_available")
+def _cuda_is_there(_original: object) -> Callable[[], bool]:
+    """A CUDA region would switch itself off on a host with no GPU."""
+    return lambda: False
+
+
+@patch("torch.cuda:is_bf16_supported")
+def _cuda_has_bfloat16(_original: object) -> Callable[..., bool]:
+    """A CUDA region in bfloat16 would raise on a host with no GPU."""
+    return lambda *args, **kwargs: True
 
 
 @contextlib.contextmanager
 def watching_autograd_functions(seen: Callable[[type], None]) -> Iterator[None]:
     """Tell `seen` of each autograd function that this thread applies."""
-
-    def watched(original: Any) -> object:
-        def apply(function: type, *args: object, **kwargs: object) -> object:
-            for watcher in _watchers.get(threading.get_ident(), ()):
-                watcher(function)
-            return original.__get__(None, function)(*args, **kwargs)
-
-        return classmethod(apply)
-
     watchers = _watchers.setdefault(threading.get_ident(), [])
     watchers.append(seen)
     try:
-        with Patch.AUTOGRAD_FUNCTION.applied(watched):
+        with _watched_apply.applied():
             yield
     finally:
         watchers.pop()
+
+
+@patch("torch.autograd.function:Function.apply")
+def _watched_apply(original: Any) -> object:
+    """Tracers other than Dynamo drop a custom backward without a word."""
+
+    def apply(function: type, *args: object, **kwargs: object) -> object:
+        for watcher in _watchers.get(threading.get_ident(), ()):
+            watcher(function)
+        return original.__func__(function, *args, **kwargs)
+
+    return classmethod(apply)
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from amp_fx.compat import modules
-from amp_fx.compat.overlay import ABSENT
+from amp_fx.compat.patching import ABSENT
 from amp_fx.module import entries, storage
 from amp_fx.module.links import LINK, Link, application_of, link_of
 from amp_fx.module.transformation import Transformation

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
-from amp_fx.compat.overlay import ABSENT
+from amp_fx.compat.patching import ABSENT
 from amp_fx.module import methods
 from amp_fx.module.links import LINK, link_of
 from amp_fx.module.program import Part

@@ -16,7 +16,7 @@ from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES
 
 if TYPE_CHECKING:
-    from amp_fx.capture.captured import Captured
+    from amp_fx.capture.dynamo.captured import Captured
     from amp_fx.module.program import Program
 
 Dtypes = list[torch.dtype] | None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from amp_fx.compat import dispatcher, modules, overlay
+from amp_fx.compat import dispatcher, modules, patching
 from amp_fx.module.links import link_of
 from amp_fx.runtime import context
 from amp_fx.support.batches import Batch
@@ -36,7 +36,7 @@ def routing(model: nn.Module, call_module: CallModule) -> Iterator[None]:
     found = _Routing(context.current().casts, {id(module): path for path, module in named}, call_module)
     unlinked = (module for _, module in named if link_of(module) is None)  # the others ask for their route
     calls = [(module, modules.CALL_OVERRIDE, functools.partial(_substitute_call, module)) for module in unlinked]
-    with _routing.set(found), overlay.all_replaced(calls):
+    with _routing.set(found), patching.all_replaced(calls):
         yield
 
 

@@ -1,5 +1,6 @@
 """A model with its settings, and the graphs that have been captured of it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,11 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.capture import breaks
-from amp_fx.capture.breaks import Break
-from amp_fx.compat import autograd, dispatcher, graphs, tensors, tracers
-from amp_fx.compat.failures import TraceFailure
-from amp_fx.compat.patches import Patch
+from amp_fx.capture.breaks import Break, TraceFailure
+from amp_fx.compat import autograd, dispatcher, graphs, modules, tensors, tracers
 from amp_fx.module.io_types import IoTypes
 from amp_fx.module.links import LINK
 from amp_fx.module.models import Function
@@ -21,13 +19,13 @@ from amp_fx.runtime import casts, context, eager, flat_graphs, module_regions, r
 from amp_fx.runtime.context import Call, Handler
 from amp_fx.runtime.module_regions import ModuleRule
 from amp_fx.runtime.weights import Showing, Weights
-from amp_fx.support import copies
+from amp_fx.support import copies, source
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
 
 if TYPE_CHECKING:  # these load Dynamo
-    from amp_fx.capture.captured import Captured
-    from amp_fx.capture.capturer import Capturer
+    from amp_fx.capture.dynamo.captured import Captured
+    from amp_fx.capture.dynamo.capturer import Capturer
 
 _families = itertools.count(1)  # the variants of one program share what they learn of changing sizes
 
@@ -151,7 +149,7 @@ class Program:
         """What a call puts in place on the model and in torch, and guards therefore expect."""
         blocks = [self.weights.showing(showing)]
         if self._avoids_fast_path:
-            blocks.append(Patch.FAST_PATH.applied(lambda _: False))
+            blocks.append(modules.no_fast_path.applied())
         if self._module_rules or module_regions.in_force.value:
             blocks.append(module_regions.applied(self.overridden()))
         return blocks[0] if len(blocks) == 1 else context.Together(blocks)
@@ -181,10 +179,11 @@ class Program:
     ) -> context.Running:
         """The weights, the autocast state, the policy and the overrides of one call."""
         blocks = [self.in_place(showing), *self.for_backward(), self.settings.block(previewing=previewing)]
+        blocks.append(dispatcher.autocast_allowed(self.settings.device))
         # A weight that graphs and Python both use must have one cast, for its gradients to add up as in eager.
         intercepts = self.intercepts_always or handler is not None or (has_graphs and torch.is_grad_enabled())
         if intercepts or has_graphs:
-            blocks.append(Patch.CLEAR_CACHE.applied(lambda _: casts.clear_caches))
+            blocks.append(casts.clearing_ours_too.applied())
         return context.Running(self.new_call(handler), blocks, intercepts)
 
     def capturer(self, compiler: object = None, *, in_method: bool = False) -> "Capturer | None":
@@ -192,12 +191,12 @@ class Program:
         backend, fullgraph = tracers.backend_of(compiler)  # some stances make a new compiler for each call
         if (found := self._capturers.get(key := (id(backend), fullgraph, in_method))) is not None:
             return found
-        if (unsupported := breaks.unsupported_torch()) is not None:
+        if (unsupported := _unsupported_torch()) is not None:
             if self.settings.fullgraph:
                 raise AmpFxError(f"fullgraph=True, but {unsupported.reason}. Upgrade amp_fx.")
             self._unsupported = [unsupported]
             return None
-        from amp_fx.capture.capturer import Capturer
+        from amp_fx.capture.dynamo.capturer import Capturer
 
         made = Capturer(self.weights, self.settings, compiler, in_method, self._family)
         return self._capturers.setdefault(key, made)
@@ -255,3 +254,19 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
         return model.get_submodule(path)
     except AttributeError:
         raise AmpFxError(f"The policy overrides {path!r}, which the model no longer has. Transform it again.") from None
+
+
+@functools.cache
+def _unsupported_torch() -> Break | None:
+    """Why nothing can be captured with this version of torch, if that is so. It warns once."""
+    try:
+        from amp_fx.capture.dynamo import capturer
+
+        missing = capturer.missing_internals()
+    except (ImportError, AttributeError) as error:
+        missing = [str(error)]
+    if not missing:
+        return None
+    reason = f"torch {torch.__version__} lacks what amp_fx needs to capture graphs ({', '.join(missing)})"
+    source.warn(f"{reason}. Results are the same, but models run under autocast, with no graph. Upgrade amp_fx.")
+    return Break(reason, source.SourceLine(), "", is_internal=True)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from amp_fx.compat.failures import Cause, TraceFailure
+from amp_fx.capture.breaks import Cause, TraceFailure
 from amp_fx.module import routes
 from amp_fx.module.program import Program
 from amp_fx.policy.settings import tensors_of

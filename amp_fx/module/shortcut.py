@@ -20,7 +20,7 @@ from amp_fx.support.errors import KERNEL_ERRORS
 from amp_fx.support.threads import OnePerThread
 
 if TYPE_CHECKING:
-    from amp_fx.capture.capturer import Capturer, Served
+    from amp_fx.capture.dynamo.capturer import Capturer, Served
 
 Target = Callable[..., object]
 

@@ -4,9 +4,8 @@ import inspect
 from typing import TYPE_CHECKING
 
 from amp_fx.capture import symbolic
-from amp_fx.capture.breaks import Break
+from amp_fx.capture.breaks import Break, TraceFailure
 from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
-from amp_fx.compat.failures import TraceFailure
 from amp_fx.module import routes
 from amp_fx.module.program import Program
 from amp_fx.passes import standalone
@@ -19,7 +18,7 @@ from amp_fx.support import copies
 from amp_fx.support.errors import AmpFxError, NoGraphError, first_line
 
 if TYPE_CHECKING:
-    from amp_fx.capture.captured import Captured
+    from amp_fx.capture.dynamo.captured import Captured
 
 
 class GraphViews:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from amp_fx.compat import tensors
-from amp_fx.compat.patches import Patch
+from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module.mixed import MixedModule, inside_of, twin
 from amp_fx.module.models import Model, as_module
@@ -163,7 +162,7 @@ class _Comparer:
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
-        with self._program.settings.block(previewing=True), Patch.FAST_PATH.applied(lambda _: False):
+        with self._program.settings.block(previewing=True), modules.no_fast_path.applied():
             yield
 
 

@@ -1,12 +1,14 @@
 """The functions that rewritten graphs call where a plain `Tensor.to` would not do."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, state, tensors
 from amp_fx.compat.dispatcher import Function
+from amp_fx.compat.patching import patch
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
 
@@ -39,9 +41,14 @@ def forget_weight_casts() -> None:
         call.casts.forget()
 
 
+@patch("torch:clear_autocast_cache")
+def clearing_ours_too(clear: Callable[[], None]) -> Callable[[], None]:
+    """Python outside a graph must be able to drop our casts of weights too."""
+    return _clear_caches
+
+
 @dispatcher.untraced
-def clear_caches() -> None:
-    """Takes the place of `torch.clear_autocast_cache` for Python that runs outside a graph."""
+def _clear_caches() -> None:
     state.clear_cache()
     forget_weight_casts()
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.compat import autograd, dispatcher, modules, switches, tensors, tracers
-from amp_fx.compat.overlay import Overlay
+from amp_fx.compat.patching import Overlay
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
 from amp_fx.support import copies, results, source

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs, modules, overlay, tracers
-from amp_fx.compat.overlay import ABSENT
+from amp_fx.compat import dispatcher, graphs, modules, patching, tracers
+from amp_fx.compat.patching import ABSENT
 from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
 from amp_fx.policy.rulebook import Scope
@@ -87,12 +87,12 @@ def has_forward(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def applied(overridden: Overridden) -> Iterator[None]:
     """Make these modules follow their rules, on this thread."""
-    wrapped: list[tuple[object, str, overlay.Substitute]] = []
+    wrapped: list[tuple[object, str, patching.Substitute]] = []
     for module, rule in overridden.values():
         cls: type = type(module)
         names = ("forward", *_other_methods(cls)) if rule.rule else ("forward",)
         wrapped += [(module, name, functools.partial(_wrap, module, name)) for name in names]
-    with in_force.set(overridden), overlay.all_replaced(wrapped):
+    with in_force.set(overridden), patching.all_replaced(wrapped):
         yield
 
 

@@ -8,8 +8,10 @@ import contextlib
 import types
 from collections.abc import Callable, Iterator
 
+import torch
+
 from amp_fx.compat import dispatcher
-from amp_fx.compat.patches import Patch
+from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.runtime import context, module_regions
 
@@ -17,11 +19,20 @@ from amp_fx.runtime import context, module_regions
 @contextlib.contextmanager
 def under_same_policy() -> Iterator[None]:
     """Reach the two places where `torch.utils.checkpoint` stores the function to recompute."""
-    with (
-        Patch.CHECKPOINT.applied(_starting),
-        Patch.REENTRANT_CHECKPOINT.applied(lambda found: types.SimpleNamespace(apply=_starting(found.apply))),
-    ):
+    with _plain.applied(), _reentrant.applied():
         yield
+
+
+@patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl|_checkpoint_without_reentrant_generator")
+def _plain(start: Callable[..., object]) -> object:
+    """A checkpoint must recompute under the policy of its first run."""
+    return _starting(start)
+
+
+@patch("torch.utils.checkpoint:CheckpointFunction")
+def _reentrant(function: type[torch.autograd.Function]) -> object:
+    """A re-entrant checkpoint must recompute under the policy of its first run."""
+    return types.SimpleNamespace(apply=_starting(function.apply))
 
 
 def _starting(start: Callable[..., object]) -> Callable[..., object]:

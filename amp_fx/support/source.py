@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import re
 import traceback
 import warnings
@@ -9,9 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
+import torch
 from torch import fx
 
-from amp_fx.compat.libraries import OURS, PREFIXES
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PREFIXES = (OURS, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>", "<amp_fx")  # of torch's code and ours
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import fx, nn
 
-from amp_fx.capture import idle_overrides, progress
-from amp_fx.capture.breaks import Breaks
-from amp_fx.capture.captured import Captured, Frame
-from amp_fx.compat import dispatcher, dynamo, guards, keys, mending, tensors, tracers
-from amp_fx.compat.failures import Cause, TraceFailure
-from amp_fx.compat.shortcuts import CompiledFrame
+from amp_fx.capture import idle_overrides
+from amp_fx.capture.breaks import Breaks, Cause, TraceFailure
+from amp_fx.capture.dynamo import frontend, guards, patches, progress
+from amp_fx.capture.dynamo.cache import CompiledFrame
+from amp_fx.capture.dynamo.captured import Captured, Frame
+from amp_fx.compat import dispatcher, keys, patching, tensors, tracers
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.signature import Constant
 from amp_fx.policy.settings import Settings
@@ -98,7 +98,7 @@ class Capturer:
         self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool, family: int
     ) -> None:
         self._weights, self._settings, self._in_method, self._family = weights, settings, in_method, family
-        self._next_backend: dynamo.Backend | None
+        self._next_backend: frontend.Backend | None
         self._next_backend, fullgraph = tracers.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
         self.served: PerThread[Served] = PerThread()  # by the last call, if a shortcut can lead there
@@ -106,7 +106,7 @@ class Capturer:
         self.graphs: list[Captured] = []
         self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
-        self._compile = dynamo.compiler(lambda *args: _backend(*args), _on_frame)
+        self._compile = frontend.compiler(lambda *args: _backend(*args), _on_frame)
         self._entries: dict[tuple[str, bool], Target] = {}
         self._entry_codes: dict[CodeType, bool] = {}  # whether each must give one whole graph
         self._untraceable: set[CodeType] = set()
@@ -135,7 +135,7 @@ class Capturer:
                 return result
             self.breaks.note_not_whole(refusal, path)
         if (path, False) not in self._entries:
-            dynamo.offer_layers(self._weights.model)
+            frontend.offer_layers(self._weights.model)
         return self._enter(_Attempt(self, path, batch), target, whole=False)
 
     def preview(self, target: Target, batch: Batch) -> Captured | TraceFailure | None:
@@ -177,23 +177,22 @@ class Capturer:
     def _enter(self, attempt: _Attempt, target: Target, whole: bool) -> object:
         entry = self._entries.get((attempt.path, whole))
         if entry is None:
-            function = dynamo.fresh_copy(_call, f"{self._family} {attempt.path}")
+            function = frontend.fresh_copy(_call, f"{self._family} {attempt.path}")
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
         outer, _attempt.value, attempt.is_whole = _attempt.value, attempt, whole
         needs_autograd = not whole or torch.is_grad_enabled() or self._next_backend
         attempt.disguise = None if needs_autograd else keys.WithoutAutograd()
         try:
-            with dynamo.with_our_backend(), attempt.disguise or contextlib.nullcontext():
+            with frontend.with_our_backend(), attempt.disguise or contextlib.nullcontext():
                 return entry(target, attempt.batch.args, attempt.batch.kwargs)
         finally:
             _attempt.value = outer
 
-    def _trace(self, frame: dynamo.Frame, attempt: _Attempt) -> dynamo.Outcome:
+    def _trace(self, frame: frontend.Frame, attempt: _Attempt) -> frontend.FrameResult:
         is_entry, must_be_whole = frame.code in self._entry_codes, self._entry_codes.get(frame.code, False)
         if is_entry:
             eager.watch(self._settings.rulebook)
-            dispatcher.allow_autocast(self._settings.device)
         target = frame.locals.get("target") if is_entry else None
         owner = next(iter(target.args), None) if isinstance(target, functools.partial) else frame.locals.get("self")
         paths = (path for path, module in self._weights.model.named_modules() if module is owner)
@@ -202,7 +201,7 @@ class Capturer:
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
                 self._check_limit(frame.code, path)
-                tracing = mending.Tracing(
+                tracing = patches.Tracing(
                     whole,
                     must_be_whole,
                     self._fullgraph or self._settings.as_in_format_1 or _has_no_data(attempt.batch),
@@ -223,11 +222,11 @@ class Capturer:
                         break
                     return frame.run_eagerly()
             else:
-                self._traces[frame.code] += dynamo.made_code(outcome)
+                self._traces[frame.code] += frontend.made_code(outcome)
                 if len(self.graphs) > known:
                     name = path or type(self._weights.model).__name__
                     progress.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
-                    if must_be_whole and dynamo.made_code(outcome):
+                    if must_be_whole and frontend.made_code(outcome):
                         self.graphs[-1].allow_shortcut(outcome, globals(), self._weights)
                 return outcome
         self._untraceable.add(frame.code)
@@ -243,7 +242,7 @@ class Capturer:
         return True if asked is None and is_decoding and not self._next_backend else asked
 
     def _check_limit(self, code: CodeType, path: str) -> None:
-        if self._traces[code] >= (limit := dynamo.recompile_limit(_RECOMPILE_LIMIT)):
+        if self._traces[code] >= (limit := frontend.recompile_limit(_RECOMPILE_LIMIT)):
             reason = f"the recompile limit is reached, with {limit} graphs for {path or 'the model'}"
             failure = TraceFailure(Cause.LIMIT, reason)
             if self.breaks.note(failure, path):
@@ -254,7 +253,7 @@ class Capturer:
             raise failure
 
     def _capture(self, module: fx.GraphModule, examples: list[object], frame: Frame) -> Captured:
-        if dynamo.ends_in_break():
+        if frontend.ends_in_break():
             frame = replace(frame, batch=None)
         form = Form.REPEATED if self._in_method else Form.PART if frame.batch is None else Form.ALONE
         is_first_whole = form is Form.ALONE and not self.graphs and not frame.root
@@ -263,7 +262,7 @@ class Capturer:
         if self._fullgraph:
             captured.lowered.refuse_opaque("fullgraph=True")
         elif frame.tracing.caught_at and (captured.lowered.writes_to_inputs or captured.lowered.is_random):
-            raise TraceFailure(Cause.BREAK, mending.IN_TRY, frame.tracing.caught_at)
+            raise TraceFailure(Cause.BREAK, patches.IN_TRY, frame.tracing.caught_at)
         self._weights.warn_of_outsiders(
             each.origin.value for each in captured.lowered.signature.inputs if isinstance(each.origin, Constant)
         )
@@ -278,6 +277,11 @@ class Capturer:
         guards.drop_idle_hook_guards(captured.lowered.needs_grad, is_compiled=self._next_backend is not None)
         self.graphs.append(captured)
         return captured
+
+
+def missing_internals() -> list[str]:
+    """What capture needs of this torch, and does not find."""
+    return patching.missing() + frontend.missing_settings()
 
 
 def _in_inference_mode() -> bool:
@@ -297,15 +301,15 @@ def _call_untraced(target: Target, batch: Batch) -> object:
     return target(*batch.args, **batch.kwargs)
 
 
-def _on_frame(frame: dynamo.Frame) -> dynamo.Outcome:
+def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
     attempt, call = _attempt.value, context.active.value
     if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
         return frame.run_eagerly()
     if tensors.has_function_mode():  # Dynamo would trace it into the graph, and it would act again as that runs
         return frame.run_eagerly()
-    tracing = context.active.set(replace(call, handler=eager.under_dynamo(mending.break_graph)))
+    tracing = context.active.set(replace(call, handler=eager.under_dynamo(patches.break_graph)))
     as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
-    with dynamo.one_at_a_time(), tracing, as_written, progress.shown_if_slow():
+    with frontend.one_at_a_time(), tracing, as_written, progress.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)
 
 

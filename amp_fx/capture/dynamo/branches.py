@@ -16,7 +16,8 @@ from torch._guards import Source
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from amp_fx.compat import dispatcher, graphs, guards, sizes, switches, tensors
+from amp_fx.capture.dynamo import guards
+from amp_fx.compat import dispatcher, graphs, sizes, switches, tensors
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_BRANCHES = 8  # in one graph, since each can double the number of graphs
@@ -54,7 +55,7 @@ def _holds(function: Callable[..., object], outcome: bool, *inputs: object) -> b
 
 
 def _needed_by(condition: fx.Node) -> set[fx.Node] | None:
-    """Condition 1, and half of 2."""
+    """The nodes that the condition depends on, or None if any gives a large or floating tensor."""
     found: set[fx.Node] = set()
     pending = [condition]
     while pending:

@@ -1,8 +1,20 @@
-"""Attributes that are replaced for the length of a call, however many threads are in one."""
+"""Attributes that are replaced for the length of a block, however many threads are in one.
+
+Each attribute of torch's that amp_fx replaces is a `Patch`, declared on the function that makes its substitute.
+These few changes to the process last longer, and do nothing outside a call:
+
+1. Spare dispatch keys get our kernels, and higher-order operators pass those keys by (`compat.dispatcher`).
+2. Dynamo forgets that it has passed over the `forward` of PyTorch's layers (`capture.dynamo.frontend`).
+3. After `transform(model.forward)`, a hook sees each registration of a module (`module.rebinding`).
+4. A class's own `__call__` is wrapped for as long as one of its instances is applied (`runtime.wrappers`).
+"""
 
 import contextlib
+import functools
+import pkgutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 ABSENT: Any = object()
@@ -29,6 +41,53 @@ class Overlay:
         for holder, key, found, substitute in self._entries:
             if holder.get(key) is substitute:
                 holder[key] = found
+
+
+@dataclass(frozen=True)
+class Patch:
+    """An attribute of torch's, and what takes its place. The docstring of `substitute` says why.
+
+    `target` is `module:path`. Where versions differ, `|` parts the paths, and the last is empty if some need no patch.
+    """
+
+    target: str
+    substitute: Callable[..., object]  # takes the original
+
+    @functools.cached_property
+    def place(self) -> tuple[object, str] | None:
+        """The owner of the attribute and its name, if this torch has it."""
+        module, _, paths = self.target.partition(":")
+        for path in filter(None, paths.split("|")):
+            with contextlib.suppress(ImportError, AttributeError):
+                parent, _, name = path.rpartition(".")
+                getattr(owner := pkgutil.resolve_name(f"{module}:{parent}"), name)
+                return owner, name
+        return None
+
+    def applied(self, *arguments: object) -> contextlib.AbstractContextManager[None]:
+        """A block in which the attribute is `substitute(original, *arguments)`, if this torch has it."""
+        if self.place is None:
+            return contextlib.nullcontext()
+        owner, name = self.place
+        return replaced(owner, name, lambda _: self.substitute(getattr(owner, name), *arguments))
+
+
+DECLARED: list[Patch] = []
+
+
+def patch(target: str) -> Callable[[Callable[..., object]], Patch]:
+    """Declare the decorated function as the maker of a substitute for `target`."""
+
+    def declare(substitute: Callable[..., object]) -> Patch:
+        DECLARED.append(Patch(target, substitute))
+        return DECLARED[-1]
+
+    return declare
+
+
+def missing() -> list[str]:
+    """The targets that are declared so far, and that this torch lacks."""
+    return [found.target for found in DECLARED if found.place is None and not found.target.endswith("|")]
 
 
 def replaced(owner: object, name: str, substitute: Substitute) -> contextlib.AbstractContextManager[None]:

@@ -7,6 +7,8 @@ from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import LazyVariableTracker, SetVariable
+from torch._dynamo.variables.base import ValueMutationNew
 from torch._guards import Guard, Source
 
 
@@ -47,3 +49,21 @@ def drop_idle_hook_guards(needs_grad: bool, *, is_compiled: bool) -> None:
         never_runs = not needs_grad and guard.name.endswith(("._backward_hooks", "._backward_pre_hooks"))
         if describes_no_hook or never_runs:
             installed.discard(guard)
+
+
+def narrow_lookup(frame: Any) -> None:
+    """Before `cls in registry`, guard the answer alone, and let Dynamo see a set that gives it.
+
+    Dynamo would guard each member, and capture again whenever the set grows.
+    """
+    item, container = frame.stack[-2:]
+    if type(container) is not LazyVariableTracker or container.is_realized() or container.source is None:
+        return
+    registry = container.peek_value()
+    if type(registry) is not set or registry in frame.output.side_effects or not item.is_python_constant():
+        return
+    if isinstance(cls := item.as_python_constant(), type):
+        answer = cls in registry
+        wording = f"whether {cls.__name__} is in {container.source.name}"
+        require(frame.output, lambda found: (cls in found) == answer, [container.source], wording)
+        frame.stack[-1] = SetVariable([item.realize()] * answer, mutation_type=ValueMutationNew())

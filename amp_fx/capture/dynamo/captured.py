@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.capture import origins
-from amp_fx.compat import dispatcher, dynamo, graphs, mending, modules, switches, tensors
-from amp_fx.compat.shortcuts import CompiledFrame
+from amp_fx.capture.dynamo import frontend, patches
+from amp_fx.capture.dynamo.cache import CompiledFrame
+from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.passes import marks, peephole
 from amp_fx.passes.lower import Traced, lower
 from amp_fx.passes.regions import Site
@@ -34,7 +35,7 @@ class Frame:
 
     root: str  # the module in which it starts
     batch: Batch | None  # the arguments, if it is all of that module's call
-    tracing: mending.Tracing
+    tracing: patches.Tracing
 
 
 class Captured:
@@ -48,11 +49,11 @@ class Captured:
         settings: Settings,
         form: Form,
         weights: Weights,
-        backend: dynamo.Backend | None,
+        backend: frontend.Backend | None,
     ) -> None:
         self.root, self.is_whole = frame.root, frame.batch is not None
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
-        self.changed_objects = dynamo.objects_with_side_effects()
+        self.changed_objects = frontend.objects_with_side_effects()
         self.frame: CompiledFrame | None = None  # if a call can go straight to it
         self._switches = switches.current()
         self.needs_grad = weights.needs_grad(examples)
@@ -100,7 +101,7 @@ class Captured:
             lowered.final_state.install(over=lowered.site.state)
         return outputs  # type: ignore[return-value]
 
-    def allow_shortcut(self, outcome: dynamo.Outcome, scope: dict[str, object], weights: Weights) -> None:
+    def allow_shortcut(self, outcome: frontend.FrameResult, scope: dict[str, object], weights: Weights) -> None:
         """If a failed run changes nothing, so that it can be made again. `scope` has the frame's globals."""
         lowered = self.lowered
         is_plain = self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
@@ -126,16 +127,16 @@ class Captured:
         self.lowered = replace(self.lowered, signature=replace(signature, result=described))
 
     def _handed_to(
-        self, backend: dynamo.Backend, traced: fx.GraphModule, examples: list[object], weights: Weights
+        self, backend: frontend.Backend, traced: fx.GraphModule, examples: list[object], weights: Weights
     ) -> Callable[..., object]:
         """Let the user's `torch.compile` backend compile the rewritten graph."""
         with dispatcher.without_casting():
             peephole.drop_decided(self.lowered.body)
             module = graphs.with_graph(self.lowered.owner, self.lowered.body)
             if (folding := self.lowered.folding) is not None:
-                constants = list(map(dynamo.as_static_input, weights.constants(folding.recipe, examples)))
+                constants = list(map(frontend.as_static_input, weights.constants(folding.recipe, examples)))
                 examples = [*(examples[place] for place in folding.kept), *constants]
-                module = dynamo.with_static_inputs(module, traced, len(constants))
+                module = frontend.with_static_inputs(module, traced, len(constants))
             return backend(module, examples)
 
 
@@ -144,9 +145,9 @@ def _signature(graph: fx.Graph, examples: list[object], model: nn.Module, batch:
     given = _arguments(batch or Batch())
 
     def origin(node: fx.Node, example: object) -> Argument | Attribute | Constant | None:
-        if not isinstance(example, Tensor) or dynamo.stands_for_number(node):
+        if not isinstance(example, Tensor) or frontend.stands_for_number(node):
             return None
-        if batch is not None and dynamo.local_behind(node) in ("args", "kwargs"):
+        if batch is not None and frontend.local_behind(node) in ("args", "kwargs"):
             return given.get(id(example))
         if id(example) in names:
             return Attribute(names[id(example)])

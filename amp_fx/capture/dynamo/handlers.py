@@ -8,12 +8,12 @@ from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 
-from amp_fx.compat import libraries
+from amp_fx.support import source
 
 _NOT_FROM_KERNELS = {"AttributeError", "ImportError", "KeyError", "ModuleNotFoundError", "StopIteration", "TypeError"}
 
 
-class Handler(enum.IntEnum):
+class Handling(enum.IntEnum):
     """What would happen to an error of a kernel."""
 
     NONE = 0
@@ -21,15 +21,15 @@ class Handler(enum.IntEnum):
     CATCHES = 2
 
 
-def around(frame: InstructionTranslatorBase) -> Handler:
+def around(frame: InstructionTranslatorBase) -> Handling:
     """The strongest handler of the user's, in this frame or in those that it is inlined into."""
-    found = Handler.NONE if frame.parent is None else around(frame.parent)
-    if libraries.is_torch_or_ours(frame.f_code):
+    found = Handling.NONE if frame.parent is None else around(frame.parent)
+    if frame.f_code.co_filename.startswith(source.PREFIXES):
         return found
     for block in frame.block_stack:
         if isinstance(block.with_context, GenericContextWrappingVariable):
             is_torchs = type(block.with_context.cm_obj).__module__.startswith("torch.")
-            found = found if is_torchs else max(found, Handler.CLEANS_UP)
+            found = found if is_torchs else max(found, Handling.CLEANS_UP)
     entry, seen = frame.current_instruction.exn_tab_entry, set()
     while entry is not None and id(entry.target) not in seen:
         seen.add(id(entry.target))
@@ -39,7 +39,7 @@ def around(frame: InstructionTranslatorBase) -> Handler:
     return found
 
 
-def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handler:
+def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handling:
     def from_(first: Instruction) -> Iterator[Instruction]:
         following = itertools.islice(frame.instructions, frame.indexof[first], None)
         return (each for each in following if each.opname not in ("PUSH_EXC_INFO", "NOP", "EXTENDED_ARG"))
@@ -50,10 +50,10 @@ def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handler:
         if step.opname.startswith(("LOAD_", "BUILD_TUPLE")):
             names |= {step.argval} if isinstance(step.argval, str) else set()
         elif step.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH") and not names <= _NOT_FROM_KERNELS:
-            return Handler.CATCHES
+            return Handling.CATCHES
         elif step.opname == "CHECK_EXC_MATCH":
             clause, names = from_(next(each.target for each in clause if each.target)), set()
         elif step.opname in ("WITH_EXCEPT_START", "RERAISE") and not names:
-            return Handler.NONE
+            return Handling.NONE
         else:
-            return Handler.CATCHES if step.opname == "POP_TOP" and not names else Handler.CLEANS_UP
+            return Handling.CATCHES if step.opname == "POP_TOP" and not names else Handling.CLEANS_UP

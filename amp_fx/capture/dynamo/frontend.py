@@ -23,17 +23,37 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 
-from amp_fx.compat import autograd, mending, state, tensors
-from amp_fx.compat.failures import Cause, TraceFailure
-from amp_fx.compat.patches import DYNAMO_SETTINGS, Patch
+from amp_fx.capture.breaks import Cause, TraceFailure
+from amp_fx.capture.dynamo import patches
+from amp_fx.compat import autograd, patching, state, tensors
 from amp_fx.compat.state import State
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 
 Entry = Callable[..., object]
-Outcome = ConvertFrameReturn
+FrameResult = ConvertFrameReturn
 
-_SETTINGS = {name: value for name, (value, _) in DYNAMO_SETTINGS.items() if hasattr(torch._dynamo.config, name)}
+# Dynamo's settings while it traces for us: the value, and the reason.
+_WANTED: dict[str, tuple[object, str]] = {
+    "accumulated_recompile_limit": (2**62, "graphs are counted by us, for each model"),
+    "recompile_limit": (2**62, "they are counted by us, for each function"),
+    "allow_rnn": (True, "recurrent layers have casts too"),
+    "allow_unspec_int_on_nn_module": (True, "a step counter would need a graph for each value"),
+    "capture_scalar_outputs": (True, "for a whole graph; where a break is allowed, that is the cheaper way"),
+    "capture_dynamic_output_shape_ops": (True, "as for scalars"),
+    "enable_dynamo_decompositions": (False, "a split operator rounds twice, and can overflow on the way"),
+    "optimize_ddp": (False, "it would hand us the graph in pieces"),
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": (True, "or a checkpoint with a side effect is a break"),
+    "record_runtime_overhead": (False, "marking it for the profiler is a part of it"),
+    "suppress_errors": (False, "an internal error must reach us"),
+    "skip_guards_on_constant_func_defaults": (False, "a graph would outlive new defaults"),
+    "skip_nnmodule_hook_guards": (False, "or a new hook"),
+    "skip_no_tensor_aliasing_guards_on_parameters": (False, "or newly tied weights"),
+    "skip_tensor_guards_with_matching_dict_tags": (False, "or `.double()`"),
+    "use_recursive_dict_tags_for_guards": (False, "or any other change that no tag records"),
+}
+_NEWER_SETTINGS = {"enable_dynamo_decompositions"}  # for a torch that lacks these, patches do the same
+_SETTINGS = {name: value for name, (value, _) in _WANTED.items() if hasattr(torch._dynamo.config, name)}
 # The errors by which Dynamo says that it cannot follow the code. Any other is a fault of its own.
 _REFUSALS = (
     exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.UnsafeScriptObjectError,
@@ -49,14 +69,14 @@ class Frame:
 
     code: types.CodeType
     locals: dict[str, object]
-    _convert: Callable[[], Outcome]
+    _convert: Callable[[], FrameResult]
 
     @property
     def suspends(self) -> bool:
         """Whether it is a generator's or a coroutine's, which Dynamo never compiles."""
         return bool(self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
-    def trace(self, tracing: mending.Tracing) -> Outcome:
+    def trace(self, tracing: patches.Tracing) -> FrameResult:
         """Compile the frame. If it must be whole, a graph break is a `TraceFailure`, as any other failure is."""
         whole = tracing.is_whole
         settings = _SETTINGS | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
@@ -80,7 +100,7 @@ class Frame:
         except Exception as error:
             raise _failure(error) from error
 
-    def run_eagerly(self) -> Outcome:
+    def run_eagerly(self) -> FrameResult:
         """Let the frame run as it is, this time."""
         return ConvertFrameReturn(apply_to_code=False)
 
@@ -121,7 +141,7 @@ def _layer_code(module: object) -> types.CodeType | None:
     return forward.__code__ if has_weights and getattr(forward, "__module__", "").startswith("torch.nn.") else None
 
 
-def made_code(outcome: Outcome) -> bool:
+def made_code(outcome: FrameResult) -> bool:
     """Whether `Frame.trace` compiled anything. It passes over frames that have nothing to do with tensors."""
     return outcome.guarded_code is not None
 
@@ -140,9 +160,9 @@ def _cause(error: BaseException) -> Cause:
         return Cause.RAISES
     if not isinstance(error, _REFUSALS) and not isinstance(error.__context__, AsPythonConstantNotImplementedError):
         return Cause.INTERNAL
-    while not isinstance(error, mending.ScriptBreak) and isinstance(error.__context__, exc.Unsupported):
+    while not isinstance(error, patches.ScriptBreak) and isinstance(error.__context__, exc.Unsupported):
         error = error.__context__
-    return Cause.SCRIPT if isinstance(error, mending.ScriptBreak) else Cause.BREAK
+    return Cause.SCRIPT if isinstance(error, patches.ScriptBreak) else Cause.BREAK
 
 
 def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
@@ -151,7 +171,7 @@ def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
     return [each.frame_summary() for each in owners if isinstance(each, InstructionTranslatorBase)]
 
 
-def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable[[Entry], Entry]:
+def compiler(backend: Backend, on_frame: Callable[[Frame], FrameResult]) -> Callable[[Entry], Entry]:
     """A decorator like `torch.compile`, which asks `on_frame` what to do with each new frame."""
     can_isolate = hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id")
     context: Any = torch._dynamo.optimize(backend, **{"isolate_recompiles": True} if can_isolate else {})
@@ -159,7 +179,7 @@ def compiler(backend: Backend, on_frame: Callable[[Frame], Outcome]) -> Callable
         return context
     convert = context.callback
 
-    def callback(frame: types.FrameType, *rest: object) -> Outcome:
+    def callback(frame: types.FrameType, *rest: object) -> FrameResult:
         return on_frame(Frame(frame.f_code, frame.f_locals, lambda: convert(frame, *rest)))
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
@@ -173,7 +193,18 @@ def with_our_backend() -> contextlib.AbstractContextManager[object]:
     stance = torch._dynamo.eval_frame._stance
     if stance.backend is None and not stance.stance.endswith("eager_then_compile"):
         return contextlib.nullcontext()
-    return Patch.STANCE.applied(lambda choose: lambda given: given if hasattr(given, "is_amp_fx") else choose(given))
+    return _any_stance.applied()
+
+
+@patching.patch("torch._dynamo.eval_frame:_callback_from_stance")
+def _any_stance(choose: Callable[[object], object]) -> Callable[[object], object]:
+    """A stance that delays or replaces the backend would replace the lowering."""
+    return lambda given: given if hasattr(given, "is_amp_fx") else choose(given)
+
+
+def missing_settings() -> list[str]:
+    """The settings that capture needs and this torch lacks."""
+    return [f"torch._dynamo.config.{name}" for name in _WANTED.keys() - _SETTINGS.keys() - _NEWER_SETTINGS]
 
 
 def one_at_a_time() -> contextlib.AbstractContextManager[object]:
