@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.freeze import freeze
-from amp_fx.support import results
+from amp_fx.support import trees
 from amp_fx.support.devices import dtype_name
 from amp_fx.transform import transform
 
@@ -35,8 +35,8 @@ def run() -> int:
         mixed = transform(model, device, dtype, example_inputs=x)
         calls = {"eager autocast": torch.autocast(device, dtype)(model), "transform": mixed, "freeze": freeze(mixed)}
         print(f"The rewritten graph, for {dtype_name(dtype)} on {device}:\n\n{mixed.code.strip()}\n")
-        expected = results.named(calls["eager autocast"](x))
-        equal = {name: results.same_bits(results.named(call(x)), expected) for name, call in calls.items()}
+        expected = trees.named(calls["eager autocast"](x))
+        equal = {name: trees.same_bits(trees.named(call(x)), expected) for name, call in calls.items()}
         seconds = _median_seconds(calls, x)
     for name in ("transform", "freeze"):
         check = "bit-equal to" if equal[name] else "DIFFERS from"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import assert_same
 
-from amp_fx.support import results
+from amp_fx.support import trees
 
 ONE, NAN = torch.ones(2), torch.tensor([float("nan"), 1.0])
 
@@ -46,10 +46,10 @@ def test_assert_same_refuses(name):
 
 @pytest.mark.parametrize("name", DIFFERENT_BITS)
 def test_same_bits_refuses(name):
-    assert not results.same_bits(*map(results.named, DIFFERENT_BITS[name]))
+    assert not trees.same_bits(*map(trees.named, DIFFERENT_BITS[name]))
 
 
 def test_both_accept_equal_bits():
     first, second = ([Box(NAN.clone()), ONE * -0.0, ONE.bool(), ONE.long(), None] for _ in range(2))
     assert_same(first, second)
-    assert results.same_bits(results.named(first), results.named(second))
+    assert trees.same_bits(trees.named(first), trees.named(second))

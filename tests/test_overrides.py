@@ -141,6 +141,28 @@ def test_inputs_are_widened_in_every_kind_of_container(pack):
     assert dtypes_under(CPU.override("fp32", modules="inner"), model) == [FP32]
 
 
+@dataclasses.dataclass(slots=True)
+class Doubling:
+    values: torch.Tensor
+
+    def __post_init__(self):
+        self.values = self.values * 2
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_widening_runs_no_constructor(capture):
+    model = Model(lambda m, x: m.open(Doubling(m.fc(x))), fc=nn.Linear(8, 8), open=Model(lambda m, box: box.values + 0))
+    x = torch.randn(3, 8)
+    mixed = transform(model, x, policy=CPU.override("fp32", modules="open"), capture=capture)
+    assert_same(mixed(x), eager(model)(x).float())
+
+
+def test_a_result_with_slots_is_exported(tmp_path):
+    model, x = Model(lambda m, x: Doubling(m.fc(x)), fc=nn.Linear(8, 8)), torch.randn(3, 8)
+    file = torch.export.load(amp_fx.export(transform(model, x), tmp_path / "model.pt2")).module()
+    assert_same(file(x)["values"], eager(model)(x).values)
+
+
 def test_a_python_spelling_covers_the_operators_that_it_reaches():
     model = Model(lambda m, x: (torch.norm(h := m.fc(x)), h.norm(dim=0), 1 - h), fc=nn.Linear(8, 8))
     assert dtypes_under(CPU.override("fp32", ops=[torch.norm, "sub"]), model) == [FP32] * 3

@@ -72,6 +72,11 @@ def tree_flatten_with_path(
     return list(walk(tree, ())), tree_flatten(tree, is_leaf)[1]
 
 
+def tree_children(tree: object) -> tuple[list[object], TreeSpec] | None:
+    """What a registered container holds itself, and how to put it together again. None for anything else."""
+    return tree_flatten(tree, lambda part: part is not tree) if _get_node_type(tree) in SUPPORTED_NODES else None
+
+
 def key_names(path: KeyPath) -> list[object]:
     """The index, key or attribute name of each step."""
     return [next(getattr(key, name) for name in ("idx", "key", "name") if hasattr(key, name)) for key in path]

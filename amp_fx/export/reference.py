@@ -12,7 +12,7 @@ from amp_fx.module.io_types import Dtypes
 from amp_fx.module.mixed import inside_of, twin, with_program
 from amp_fx.module.routes import Eager
 from amp_fx.runtime.weights import Showing, Weights
-from amp_fx.support import copies
+from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 
@@ -69,17 +69,15 @@ def scratch(module: nn.Module, shares_weights: bool) -> nn.Module:
 
 
 def plain(value: object, name: str = "the result") -> object:
-    """A file that named a library's output class could be loaded only where that library is imported."""
-    if isinstance(value, Mapping):
-        return {key: plain(item, repr(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(plain(item, name) for item in value)
+    """`value` in tuples, lists and dictionaries. A file that named a library's class would need that library."""
     if isinstance(value, Tensor | bool | int | float | str | torch.SymInt | torch.SymFloat | torch.SymBool | None):
         return value
     if caches.is_cache(value):
         return caches.pairs_of(value)
-    if hasattr(value, "__dataclass_fields__"):
-        return plain(vars(value), name)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(plain(item, name) for item in value)
+    if (parts := value if isinstance(value, Mapping) else trees.parts(value, opens_registered=False)) is not None:
+        return {key: plain(part, repr(key)) for key, part in parts.items()}
     raise AmpFxError(
         f"A plain graph cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
         "for a language model, pass use_cache=False in example_kwargs."

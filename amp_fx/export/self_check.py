@@ -8,7 +8,7 @@ import torch
 
 from amp_fx.export import reference, unit_sizes
 from amp_fx.export.tracing import Trace
-from amp_fx.support import results
+from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError, first_line
 
 Load = Callable[[Trace, Path], Callable[..., object]]
@@ -38,8 +38,8 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         _check_finite(actual, expected, model.in_fp32(trace.example))
     if [tensor.shape for tensor in actual.values()] != [tensor.shape for tensor in expected.values()]:
         raise AmpFxError(f"The file gives other shapes than the module does, for its own example. {_SKIP}")
-    if is_exact and not results.same_bits(actual, expected):
-        place = next(key for key in expected if not results.same_bits({key: actual[key]}, {key: expected[key]}))
+    if is_exact and not trees.same_bits(actual, expected):
+        place = next(key for key in expected if not trees.same_bits({key: actual[key]}, {key: expected[key]}))
         raise AmpFxError(
             f"The file's output {place} differs from the module's, for its own example. Does the model draw Python's "
             f"random numbers, or keep state that is no buffer? {_SKIP}"

@@ -13,7 +13,7 @@ from torch import fx
 from amp_fx.compat import graphs, programs, sizes, tensors
 from amp_fx.export import reference
 from amp_fx.export.reference import Reference
-from amp_fx.support import results
+from amp_fx.support import trees
 from amp_fx.support.batches import Batch
 
 
@@ -47,7 +47,7 @@ def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batc
     except Exception:
         return may_raise
     with contextlib.suppress(Exception):
-        return results.same_bits(actual, replace(model, shares_weights=shares_weights).result(batch))
+        return trees.same_bits(actual, replace(model, shares_weights=shares_weights).result(batch))
     return False
 
 

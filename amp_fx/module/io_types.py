@@ -11,7 +11,7 @@ from amp_fx.policy import Rule
 from amp_fx.policy.rulebook import Rulebook, default_policy
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Showing, Weights
-from amp_fx.support import results
+from amp_fx.support import trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES
 
@@ -54,11 +54,12 @@ class IoTypes:
         """`result` in the dtypes `wanted`. Where they are unknown, what is in the low dtype gets the model's own."""
         if not self._program.settings.keep_io_types:
             return result
-        given = results.dtypes(result)
+        given = trees.dtypes(result)
         if wanted is None or len(wanted) != len(given):
             low, own = self._low_dtype(), self._own_dtype(batch)
             wanted = [own if each == low else each for each in given]
-        return results.with_dtypes(result, wanted)
+        remaining = iter(wanted)
+        return trees.map_tensors(result, lambda tensor: tensor.to(next(remaining)))
 
     def _low_dtype(self) -> torch.dtype | None:
         """That of a call which is made now, if anything is cast."""
@@ -73,7 +74,7 @@ class IoTypes:
         """float32, unless all floating weights and arguments have one 16-bit dtype."""
         frozen = self._program.weights.by_name()
         weights = (frozen.get(name, each).dtype for name, each in self._program.model.named_parameters())
-        dtypes = (each for each in itertools.chain(weights, results.dtypes(batch.tensors())) if each.is_floating_point)
+        dtypes = (each for each in itertools.chain(weights, trees.dtypes(batch.tensors())) if each.is_floating_point)
         first = next(dtypes, torch.float32)
         return first if first in LOW_DTYPES and all(each == first for each in dtypes) else torch.float32
 
@@ -82,5 +83,5 @@ def _outline(graph: "Captured") -> object:
     """What a graph does to tensors, and which of them it returns, without the sizes."""
     nodes = [node for node in graph.lowered.graph.nodes if graphs.tensors_of(node)]
     places = {node: place for place, node in enumerate(nodes)}
-    calls = [(node.op != "placeholder" and node.target, *results.dtypes(graphs.tensors_of(node))) for node in nodes]
+    calls = [(node.op != "placeholder" and node.target, *trees.dtypes(graphs.tensors_of(node))) for node in nodes]
     return *calls, *map(places.get, graph.lowered.graph.output_node().all_input_nodes)

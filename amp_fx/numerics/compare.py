@@ -18,7 +18,7 @@ from amp_fx.numerics import boundaries, sandbox, statistics
 from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
-from amp_fx.support import copies, results, source
+from amp_fx.support import copies, source, trees
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import ArgumentError
 
@@ -107,7 +107,7 @@ class _Comparer:
         ours = self._ours.run(
             self._mixed, sample, state.installed() if self._program.settings.enabled is None else None
         )
-        self.bit_equal &= autocast is not None and results.same_bits(
+        self.bit_equal &= autocast is not None and trees.same_bits(
             ours.outputs | ours.gradients, autocast.outputs | autocast.gradients
         )
 
@@ -124,7 +124,7 @@ class _Comparer:
         self.batch_errors.append(statistics.worst_error(ours.outputs, fp32.outputs))
         self._add_integers(ours, fp32)
         self._add_converted(sample, fp32)
-        self.ran_low |= not results.same_bits(ours.outputs, fp32.outputs)
+        self.ran_low |= not trees.same_bits(ours.outputs, fp32.outputs)
 
     def _eagerly(self, *args: object, **kwargs: object) -> object:
         with self._program.running(previewing=True), self._program.weights.readable_by_python():

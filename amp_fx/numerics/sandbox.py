@@ -14,7 +14,7 @@ from amp_fx.compat import autograd, modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module.models import modules_named_by
 from amp_fx.numerics import boundaries
-from amp_fx.support import copies, results
+from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch, FileBatch
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 

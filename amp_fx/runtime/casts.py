@@ -11,6 +11,8 @@ from amp_fx.compat.dispatcher import Function
 from amp_fx.compat.patching import patch
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
+from amp_fx.support import trees
+from amp_fx.support.trees import Tree
 
 
 def _one_node(function: Function) -> Function:
@@ -86,3 +88,14 @@ def promoted_dtype(values: list[object], low: torch.dtype, device: str) -> torch
 def fp32_if_eligible(value: object, device: str) -> torch.dtype | None:
     """The dtype argument for an operator under the `fp32_set_opt_dtype` rule."""
     return torch.float32 if is_eligible(value, device) else None
+
+
+def widened(inputs: Tree, device: str) -> Tree:
+    """The inputs of a module that is overridden to fp32, with their floating tensors in float32."""
+
+    def widen(leaf: object) -> object:
+        if isinstance(leaf, fx.Proxy):
+            return cast(leaf, torch.float32, device)
+        return leaf.float() if is_eligible(leaf, device) and leaf.dtype != torch.float32 else leaf
+
+    return trees.mapped(inputs, widen, opens_registered=False)

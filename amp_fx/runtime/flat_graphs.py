@@ -16,8 +16,8 @@ from torch import fx, nn
 from amp_fx.compat import graphs
 from amp_fx.policy import Rule
 from amp_fx.runtime import module_regions
+from amp_fx.runtime.casts import widened
 from amp_fx.runtime.module_regions import ModuleRule
-from amp_fx.runtime.widening import widened
 from amp_fx.support import source
 from amp_fx.support.errors import ArgumentError
 

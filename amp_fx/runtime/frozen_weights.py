@@ -20,7 +20,7 @@ from amp_fx.compat import autograd, dispatcher, modules, switches, tensors, trac
 from amp_fx.compat.patching import Overlay
 from amp_fx.runtime.context import WeightCasts
 from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
-from amp_fx.support import copies, results, source
+from amp_fx.support import copies, source, trees
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
 
@@ -173,11 +173,11 @@ class FrozenWeights(Weights, WeightCasts):
     def finish(self, result: Outcome) -> Outcome:
         """Without the history that leads only to stand-ins."""
         recorded = (
-            [each for each in results.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
+            [each for each in trees.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
         )
         if not recorded or not all(map(copies.is_stand_in, autograd.leaves_behind(*recorded))):
             return result
-        return results.mapped(result, Tensor.detach)
+        return trees.map_tensors(result, Tensor.detach)
 
     # Casts, for Python outside graphs and for recipes
 

@@ -16,7 +16,7 @@ from amp_fx.policy import Policy, Rule
 from amp_fx.policy.overrides import class_names
 from amp_fx.policy.rulebook import Scope
 from amp_fx.runtime import context, suspension
-from amp_fx.runtime.widening import widened
+from amp_fx.runtime.casts import widened
 from amp_fx.support.threads import PerThread
 
 _MARK = "amp_fx.override."  # annotates the nodes that are traced inside an override's modules

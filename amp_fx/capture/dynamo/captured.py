@@ -20,7 +20,7 @@ from amp_fx.passes.sharing import Form
 from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Result, Signature
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import Weights
-from amp_fx.support import copies, results
+from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.threads import OnePerThread
 
@@ -123,7 +123,7 @@ class Captured:
             and all(produced[id(each)] in found for each in outputs)
             and all(each.origin or not isinstance(each.value, Tensor) for each in signature.inputs)
         )
-        described = Result(found if stands_alone else None, tree, results.dtypes(result))
+        described = Result(found if stands_alone else None, tree, trees.dtypes(result))
         self.lowered = replace(self.lowered, signature=replace(signature, result=described))
 
     def _handed_to(
