@@ -6,14 +6,12 @@ import torch
 from torch import nn
 
 from amp_fx.compat import modules
-from amp_fx.module import setup
+from amp_fx.module import examples
 from amp_fx.module.applied import Application
-from amp_fx.module.links import application_of, link_of
-from amp_fx.module.program import Program
-from amp_fx.module.transformation import Transformation
+from amp_fx.module.session import Session
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import Options, settings_for
-from amp_fx.runtime.weights import Weights
+from amp_fx.runtime.wrappers import link_of, owner_of
 from amp_fx.support.batches import Batch, Inputs, Keywords
 from amp_fx.support.errors import ArgumentError
 
@@ -29,42 +27,44 @@ def apply(
     example_kwargs: Keywords = None,
     policy: PolicySource | None = None,
     enabled: bool | None = True,
-    keep_io_types: bool = False,
+    keep_io_types: bool | None = None,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    capture: bool = True,
+    capture: bool | None = None,
     recompute: bool = False,
 ) -> Module:
     """Put `model` itself in mixed precision, and return it. The arguments are those of `transform`.
 
-    Its forward, its methods such as `generate`, and each submodule that is called on its own run as graphs under
-    the policy. Applying again replaces the settings. In a script that has an autocast of its own, pass
-    `enabled=None` to follow that.
+    Its forward, its methods such as `generate`, and each submodule that is called on its own run under the policy.
+    Applying again replaces the settings. In a script that has an autocast of its own, pass `enabled=None` to follow
+    that. Two defaults differ from those of `transform`:
+
+    Args:
+        capture: by default there is no graph, and so no stall. True runs the model as graphs, with the same bits.
+        keep_io_types: by default, True for a caller who is outside any autocast block, whose loss needs float32.
 
     Example:
         >>> model = amp_fx.apply(torch.nn.Sequential(torch.nn.Linear(4, 2)), "cpu", torch.bfloat16)
-        >>> type(model).__name__, model[0](torch.randn(3, 4)).dtype
-        ('Sequential', torch.bfloat16)
+        >>> with torch.autocast("cpu"):
+        ...     inside = model(torch.randn(3, 4))
+        >>> type(model).__name__, inside.dtype, model[0](torch.randn(3, 4)).dtype
+        ('Sequential', torch.bfloat16, torch.float32)
     """
     _check_is_plain_module(model)
     example = Batch.of_examples(example_inputs, example_kwargs)
     options = Options(enabled, keep_io_types, fullgraph, dynamic, capture, recompute)
     settings = settings_for(model, example, device, dtype, policy, options)
-    program = Program(Weights(model), settings, example=example and example.copy())
-    earlier = list(filter(None, map(application_of, model.modules())))
-    replaced = [(each.inside, each.only) for each in earlier]
-    for each in earlier:
-        each.detach()
-    if (link := link_of(model)) is not None:  # a part of an applied model, which now goes its own way
-        for outer in link.applications:
-            outer.release(model)
-    application = Application(Transformation(program))
+    session = Session(model, settings, example=example and example.copy())
+    earlier = list(filter(None, map(owner_of, model.modules())))
+    for replaced in earlier:
+        replaced.detach()
+    application = Application(session)
     try:
-        setup.capture_example(program)
+        examples.capture_example(session, has_graph=settings.asks_for_graphs)
     except BaseException:
         application.detach()
-        for inside, only in replaced:
-            Application(inside, only)
+        for replaced in earlier:
+            Application(replaced.session, replaced.only)
         raise
     return model
 
@@ -77,14 +77,12 @@ def remove(model: Module) -> Module:
         >>> amp_fx.remove(model)(torch.randn(3, 4)).dtype
         torch.float32
     """
-    if (application := application_of(model)) is not None:
+    if (application := owner_of(model)) is not None:
         application.detach()
         return model
-    inner = (
-        [path for path, each in model.named_modules() if application_of(each)] if isinstance(model, nn.Module) else []
-    )
-    if (link := link_of(model)) is not None:
-        hint = f" It is a part of an applied {type(link.applications[-1].model).__name__}: pass that."
+    inner = [path for path, module in model.named_modules() if owner_of(module)] if isinstance(model, nn.Module) else []
+    if (link := link_of(model)) is not None and link.owners:
+        hint = f" It is a part of an applied {type(link.owners[-1].model).__name__}: pass that."
     else:
         hint = f" Its submodule {inner[0]!r} was: pass that." if inner else ""
     raise ArgumentError(f"This {type(model).__name__} was never given to amp_fx.apply, or is already removed.{hint}")

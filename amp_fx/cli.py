@@ -18,7 +18,7 @@ import amp_fx
 from amp_fx import demo
 from amp_fx.compat import programs
 from amp_fx.export import api, reference, torch_files
-from amp_fx.module.mixed import inside_of
+from amp_fx.module.mixed import session_of
 from amp_fx.numerics import data_files, statistics
 from amp_fx.policy.files import built_in_names
 from amp_fx.support.batches import Batch
@@ -115,7 +115,7 @@ def _convert(options: argparse.Namespace) -> None:
         frozen, options.output, dynamic_shapes=shapes, format=options.format, check=not options.no_check
     )
     size = sum(each.stat().st_size for each in (path, *path.glob("*"), Path(f"{path}.data")) if each.is_file())
-    low = dtype_name(inside_of(mixed).program.settings.dtype)
+    low = dtype_name(session_of(mixed).settings.dtype)
     print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}, in {low}")
     if not options.no_check:
         example = Batch(*program.example_inputs)

@@ -4,10 +4,10 @@ import contextlib
 
 from torch import fx, nn
 
-from amp_fx.module import rounding
-from amp_fx.module.mixed import inside_of, twin, with_program
+from amp_fx.module import examples, rounding, views
+from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.models import with_own_modules
-from amp_fx.module.transformation import Transformation
+from amp_fx.module.session import Session
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.support import copies
 from amp_fx.support.errors import ArgumentError, NoGraphError
@@ -28,41 +28,38 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
         >>> frozen.weight.dtype, model.weight.dtype
         (torch.bfloat16, torch.float32)
     """
-    inside = inside_of(mixed)
-    program = inside.program
-    training = [path for path, module in program.model.named_modules() if getattr(module, "training", False)]
+    session = session_of(mixed)
+    training = [path for path, module in session.model.named_modules() if getattr(module, "training", False)]
     if training:
         what = f"its submodule {training[0]!r}" if training[0] else "it"
         raise ArgumentError(f"mixed cannot be frozen, because {what} is in training mode. Call mixed.eval() first.")
-    if inside.edited is not None:
+    if session.edit is not None:
         raise ArgumentError("mixed cannot be frozen, because its graph was edited. Freeze it first, and edit the copy.")
     if not isinstance(compact, bool):
         raise ArgumentError(f"compact must be True or False; got {compact!r}.")
-    if (stored := program.weights.pickled()) is None:
-        weights = FrozenWeights.sharing(with_own_modules(program.model))
+    if session.frozen is None:
+        weights = FrozenWeights.sharing(with_own_modules(session.model))
     elif compact:
-        weights = FrozenWeights(copies.copy_model(program.model, share_memory=True), *stored)
+        weights = FrozenWeights(copies.copy_model(session.model, share_memory=True), *session.frozen.state())
     else:
-        return twin(mixed, copies.copy_model(program.model))
-    frozen = with_program(mixed, program := program.variant(weights=weights))
-    is_known = _learn_needs(inside_of(frozen))
-    rounded = weights.round(*rounding.choose(program), program.settings.dtype) if compact else {}
+        return module_for(session.derived(copies.copy_model(session.model)), like=mixed)
+    frozen = session.succeeded_by(weights.model, frozen=weights)
+    frozen.seen = {path: call._replace(grad=False) for path, call in frozen.seen.items()}
+    is_known = _learn_needs(frozen)
+    rounded = weights.round(*rounding.choose(frozen), frozen.settings.dtype) if compact else {}
     weights.separate(rounded, narrow=is_known)
-    if compact:  # its graphs have read these weights as they were
-        program.refresh()
-    inside_of(frozen).views.forget()
-    if program.example is not None and program.settings.capture and not weights.is_learning:
-        program.prepare(program.example)  # which makes the constants
-    return frozen
+    frozen.forget_graphs() if compact else frozen.forget_views()  # graphs have read the rounded weights as they were
+    if frozen.example is not None and frozen.settings.capture is not False and not weights.is_narrowing_pending:
+        examples.prepare(frozen, frozen.example)  # which makes the constants
+    return module_for(frozen, like=mixed)
 
 
-def _learn_needs(frozen: Transformation) -> bool:
+def _learn_needs(frozen: Session) -> bool:
     """Find out how the weights are read. If that takes a real call, the first one does it."""
-    program = frozen.program
-    if program.settings.enabled is None:  # any caller may turn casting off
+    if frozen.settings.enabled is None:  # any caller may turn casting off
         return True
-    if program.example is not None:
-        return program.whole_graph(program.example) is not None
+    if examples.known_paths(frozen):
+        return examples.capture_known_calls(frozen)
     with contextlib.suppress(NoGraphError):
-        return not frozen.views.symbolic()[1].opaque_nodes()
+        return not views.without_inputs(frozen)[1].opaque_nodes()
     return False

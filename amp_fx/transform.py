@@ -5,15 +5,13 @@ import dataclasses
 import torch
 from torch import fx
 
-from amp_fx.module import rebinding, setup
-from amp_fx.module.links import application_of
-from amp_fx.module.mixed import MixedModule, inside_of, with_program
+from amp_fx.module import examples, rebinding
+from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Function, Model, as_module
-from amp_fx.module.program import Program
-from amp_fx.module.transformation import Transformation
+from amp_fx.module.session import Session
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import Options, Settings, settings_for
-from amp_fx.runtime.weights import Weights
+from amp_fx.runtime.wrappers import owner_of
 from amp_fx.support import source
 from amp_fx.support.batches import Batch, Inputs, Keywords
 
@@ -32,7 +30,7 @@ def transform(
     keep_io_types: bool = False,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    capture: bool = True,
+    capture: bool | None = None,
     recompute: bool = False,
 ) -> fx.GraphModule:
     """Return a module that computes what `model` computes under autocast, with the casts as graph nodes.
@@ -50,7 +48,8 @@ def transform(
         keep_io_types: return outputs in the dtypes that the fp32 model gives.
         fullgraph: raise where a graph break or an opaque node would be needed.
         dynamic: True makes sizes symbolic from the first capture, and False never. By default, once they change.
-        capture: False applies the policy as operators are called, with no graph and so no stall.
+        capture: by default a call runs its graph, and a method such as `generate` runs with none. True gives graphs
+            to the modules that methods call too, and False gives none to anything, so that nothing stalls.
         recompute: keep less for backward, by making casts and other cheap values again there.
 
     Example:
@@ -64,27 +63,27 @@ def transform(
     root, method = as_module(model)
     options = Options(enabled, keep_io_types, fullgraph, dynamic, capture, recompute)
     settings, example = settings_for(root, example, device, dtype, policy, options), example and example.copy()
-    if method is None and (isinstance(root, MixedModule) or application_of(root)):
-        if inside_of(root).edited is not None:
+    if method is None and (isinstance(root, MixedModule) or owner_of(root)):
+        if (earlier := session_of(root)).edit is not None:
             return root  # type: ignore[return-value]
-        mixed = with_program(root, _again(inside_of(root).program, settings, example))
+        session = earlier.derived(settings=_transformed_again(earlier.settings, settings), example=example)
     else:
-        mixed = MixedModule(Transformation(Program(Weights(root), settings, method, example)))
+        session = Session(root, settings, method, example)
     if root is not model:
         rebinding.allow()
     if example is not None:
-        setup.capture_example(inside_of(mixed).program)
-    return mixed
+        examples.capture_example(session, has_graph=session.settings.capture is not False)
+    return module_for(session, like=root) if method is None else MixedModule(session)
 
 
-def _again(program: Program, asked: Settings, example: Batch | None) -> Program:
+def _transformed_again(own: Settings, asked: Settings) -> Settings:
     """A transformed module ignores the autocast around it, so transforming it adds no casts."""
-    own = program.settings
     if own.enabled is None:
         own = dataclasses.replace(own, dtype=asked.dtype, enabled=asked.enabled)
     elif (own.rulebook, own.dtype) != (asked.rulebook, asked.dtype):
         source.warn("model is already transformed, and keeps its precisions. To change them, transform the original.")
-    flags = {name: getattr(own, name) or getattr(asked, name) for name in ("keep_io_types", "fullgraph", "recompute")}
-    flags["dynamic"] = own.dynamic if asked.dynamic is None else asked.dynamic
-    flags["capture"] = flags["fullgraph"] or flags["recompute"] or (own.capture and asked.capture)
-    return program.variant(settings=dataclasses.replace(own, **flags), example=example)
+    flags = {name: getattr(asked, name) or getattr(own, name) for name in ("keep_io_types", "fullgraph", "recompute")}
+    flags |= {name: getattr(own if getattr(asked, name) is None else asked, name) for name in ("dynamic", "capture")}
+    if flags["capture"] is False and (flags["fullgraph"] or flags["recompute"]):
+        flags["capture"] = None
+    return dataclasses.replace(own, **flags)

@@ -24,11 +24,21 @@ def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=99, **SMALL | {"num_hidden_layers": 1}))
 
 
-def pair(model, **options):
-    """The model, applied, and a plain copy."""
-    plain, kind = copy.deepcopy(model), type(model)
-    assert amp_fx.apply(model, "cpu", **options) is model and type(model) is kind
-    return model, plain
+@pytest.fixture(params=[None, True], ids=["no graph", "graphs"])
+def capture(request):
+    return request.param
+
+
+@pytest.fixture
+def pair(capture):
+    """Gives the model, applied, and a plain copy."""
+
+    def applied(model, **options):
+        plain, kind, options = copy.deepcopy(model), type(model), dict(keep_io_types=False, capture=capture) | options
+        assert amp_fx.apply(model, "cpu", **options) is model and type(model) is kind
+        return model, plain
+
+    return applied
 
 
 def saved(value):
@@ -40,13 +50,13 @@ def pickled(value):
     return torch.load(io.BytesIO(saved(value)), weights_only=False)
 
 
-def test_an_applied_model_trains_like_eager(examples):
+def test_an_applied_model_trains_like_eager(examples, capture, pair):
     model, plain = pair(mlp(), example_inputs=X if examples else None)
     assert_same(observed(model, model, (X,)), observed(plain, eager(plain), (X,)))
-    assert autocast_hits(lambda: model(X)) == 0 < autocast_hits(lambda: eager(plain)(X))
+    assert autocast_hits(lambda: eager(plain)(X)) == 2 and autocast_hits(lambda: model(X)) == (0 if capture else 2)
 
 
-def test_submodules_and_methods_run_as_graphs():
+def test_submodules_and_methods_are_covered(capture, pair):
     model, plain = pair(llama().eval())
     uses = [
         lambda m: m.lm_head(m.model(IDS)[0]),
@@ -55,12 +65,12 @@ def test_submodules_and_methods_run_as_graphs():
     ]
     for use in uses:
         assert_same(use(model), eager(use)(plain))
-        assert autocast_hits(lambda: use(model)) == 0  # noqa: B023
+        assert (autocast_hits(lambda: use(model)) == 0) == bool(capture)  # noqa: B023
     assert inspect.signature(model.generate) == inspect.signature(plain.generate)
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
 
 
-def test_hooks_run_once_and_under_the_policy():
+def test_hooks_run_once_and_under_the_policy(pair):
     model, plain = pair(mlp(), policy=CPU.override("fp32", modules="2"))
     for each in (model, plain):
         each[0].register_forward_pre_hook(lambda _, args: args[0] @ torch.eye(8) + 1)
@@ -70,7 +80,7 @@ def test_hooks_run_once_and_under_the_policy():
     assert model[2](torch.ones(2, 16).bfloat16()).dtype == FP32
 
 
-def test_it_can_follow_the_scripts_autocast():
+def test_it_can_follow_the_scripts_autocast(pair):
     model, plain = pair(mlp(), enabled=None, policy=CPU.override("fp32", modules="2"))
     assert_same(model(X), plain(X))
     with autocast(FP16):
@@ -81,7 +91,7 @@ def test_it_can_follow_the_scripts_autocast():
 @pytest.mark.parametrize(
     "build", [mlp, lambda: torch.fx.symbolic_trace(mlp()), lambda: nn.Sequential(torch.fx.symbolic_trace(mlp()))]
 )
-def test_a_copy_is_applied_on_its_own_weights(build, duplicate):
+def test_a_copy_is_applied_on_its_own_weights(build, duplicate, pair):
     model, plain = pair(build(), dtype=FP16)
     model(X)
     twin = duplicate(model)
@@ -90,14 +100,14 @@ def test_a_copy_is_applied_on_its_own_weights(build, duplicate):
     assert_same(amp_fx.remove(twin)(X), plain(X))
 
 
-def test_a_parametrized_model_can_be_copied():
+def test_a_parametrized_model_can_be_copied(pair):
     model, plain = pair(nn.utils.parametrizations.weight_norm(nn.Linear(8, 4)))
     twin = copy.deepcopy(model)
     nn.init.zeros_(model.bias)
     assert_same(twin(X), eager(plain)(X))
 
 
-def test_checkpoints_and_parts_have_no_trace(tmp_path):
+def test_checkpoints_and_parts_have_no_trace(tmp_path, pair):
     model, _ = pair(llama())
     model(IDS)
     model.save_pretrained(tmp_path)
@@ -106,7 +116,7 @@ def test_checkpoints_and_parts_have_no_trace(tmp_path):
     )
 
 
-def test_modules_that_come_later_are_covered():
+def test_modules_that_come_later_are_covered(pair):
     model, plain = pair(mlp(), policy=CPU.override("fp32", modules=nn.Linear).override("lower", modules="0"))
     model(X)
     old, model[2] = model[2], nn.Sequential(nn.Linear(16, 4))
@@ -116,7 +126,7 @@ def test_modules_that_come_later_are_covered():
     assert vars(old).keys() == vars(plain[2]).keys()
 
 
-def test_peft_after_apply():
+def test_peft_after_apply(pair):
     def with_lora(model):
         torch.manual_seed(1)
         config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
@@ -132,10 +142,10 @@ def test_applying_again_replaces_the_settings_and_remove_restores_all():
     model = mlp()
     model[0].forward = own = lambda x: nn.Linear.forward(model[0], x)
     before = [dict(vars(each)) for each in model.modules()]
-    assert amp_fx.apply(model, "cpu")(X).dtype == BF16
-    assert amp_fx.apply(model, "cpu", FP16)(X).dtype == model[0](X).dtype == FP16
+    assert amp_fx.apply(model, "cpu", keep_io_types=False)(X).dtype == BF16
+    assert amp_fx.apply(model, "cpu", FP16, keep_io_types=False)(X).dtype == model[0](X).dtype == FP16
     with pytest.raises(ValueError, match="fails on example_inputs"):
-        amp_fx.apply(model, "cpu", example_inputs=torch.ones(2, 3))
+        amp_fx.apply(model, "cpu", example_inputs=torch.ones(2, 3), capture=True)
     assert model(X).dtype == FP16
     with pytest.raises(ValueError, match="part of an applied Sequential"):
         amp_fx.remove(model[0])
@@ -146,10 +156,12 @@ def test_applying_again_replaces_the_settings_and_remove_restores_all():
 
 
 def test_a_part_can_have_settings_of_its_own():
-    model = amp_fx.apply(nn.Sequential(nn.Linear(8, 8), mlp()), "cpu")
-    amp_fx.apply(model[1], "cpu", FP16)
+    model = amp_fx.apply(nn.Sequential(nn.Linear(8, 8), mlp()), "cpu", keep_io_types=False)
+    amp_fx.apply(model[1], "cpu", FP16, keep_io_types=False)
     assert (model[0](X).dtype, model(X).dtype) == (BF16, FP16)
-    assert amp_fx.apply(model, "cpu")(X).dtype == BF16
+    assert amp_fx.remove(model[1])(X).dtype == BF16
+    amp_fx.apply(model[1], "cpu", FP16)
+    assert amp_fx.apply(model, "cpu", keep_io_types=False)(X).dtype == BF16
 
 
 @pytest.mark.parametrize("given", [lambda x: x, amp_fx.transform(mlp(), "cpu")])
@@ -158,19 +170,19 @@ def test_apply_takes_only_a_plain_module(given):
         amp_fx.apply(given)
 
 
-def test_a_framework_can_wrap_forward_and_unwrap_it():
+def test_a_framework_can_wrap_forward_and_unwrap_it(capture, pair):
     model, plain = pair(mlp())
     original, calls = model.forward, []
     model.forward = types.MethodType(lambda self, x: calls.append(1) or original.__func__(self, x).float(), model)
     assert_same(model(X), eager(plain)(X).float())
-    assert calls == [1] and autocast_hits(lambda: model(X)) == 0
+    assert calls == [1] and (autocast_hits(lambda: model(X)) == 0) == bool(capture)
     model.forward = types.MethodType(original, model).__func__
     assert vars(amp_fx.remove(model)).keys() == vars(plain).keys()
 
 
 @pytest.mark.parametrize("how", ["module", "in place", "forward"])
 @pytest.mark.parametrize("build", [mlp, lambda: Model(lambda m, x: m.net(x), net=mlp())])
-def test_torch_compile_gets_the_explicit_graph(build, how):
+def test_torch_compile_gets_the_explicit_graph(build, how, pair):
     (model, plain), seen = pair(build()), []
     options = dict(backend=lambda graph, _: seen.append(graph.code) or graph)
     if how == "forward":
@@ -183,7 +195,7 @@ def test_torch_compile_gets_the_explicit_graph(build, how):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_around_a_graph_break(reentrant):
+def test_checkpointing_around_a_graph_break(reentrant, pair):
     def body(m, x):
         with torch.autocast("cpu", enabled=False):
             x = checkpoint(m.first, x * 1, use_reentrant=reentrant)
@@ -194,7 +206,7 @@ def test_checkpointing_around_a_graph_break(reentrant):
     assert_same(observed(model, model, (x,)), observed(plain, eager(plain), (x,)))
 
 
-def test_the_other_verbs_take_an_applied_model(tmp_path):
+def test_the_other_verbs_take_an_applied_model(tmp_path, pair):
     model, plain = pair(mlp().eval(), example_inputs=X)
     expected, frozen = eager(plain)(X), amp_fx.freeze(model)
     file = torch.export.load(amp_fx.export(model, tmp_path / "model.pt2")).module()
@@ -207,7 +219,7 @@ def test_the_other_verbs_take_an_applied_model(tmp_path):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_the_exporter_of_transformers(strict):
+def test_the_exporter_of_transformers(strict, pair):
     config = hf.GenerationConfig(
         use_cache=True, cache_implementation="static", cache_config=dict(batch_size=1, max_cache_len=8)
     )

@@ -9,7 +9,7 @@ import amp_fx
 
 
 def settings(mixed):
-    found = mixed._amp_fx.program.settings
+    found = mixed._amp_fx.settings
     return found.device, found.dtype
 
 

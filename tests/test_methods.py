@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import transformers as hf
-from oracle import BF16, Model, assert_same, autocast_hits, conversions, eager
+from oracle import BF16, Model, assert_same, autocast_hits, eager, events
 from torch import nn
 
 import amp_fx
@@ -26,17 +26,20 @@ def encoder_decoder():
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("build", [decoder, encoder_decoder])
-def test_generate_with_a_cache(build, frozen):
+@pytest.mark.parametrize("capture", [None, True])
+def test_generate_with_a_cache(build, frozen, capture):
     model = build()
-    mixed = amp_fx.transform(model, "cpu")
+    mixed = amp_fx.transform(model, "cpu", capture=capture)
     mixed = amp_fx.freeze(mixed) if frozen else mixed
     for length in (3, 5):
         ids = torch.randint(3, 90, (1, length))
         assert_same(mixed.generate(ids, **OPTIONS).logits, eager(model.generate)(ids, **OPTIONS).logits)
-    assert autocast_hits(lambda: mixed.generate(ids, **OPTIONS)) == 0
-    casts_of_one_kind = conversions(lambda: mixed.generate(ids, **OPTIONS), [32, 48])
+    assert (autocast_hits(lambda: mixed.generate(ids, **OPTIONS)) == 0) == bool(capture)
+    copied = [e for e in events(lambda: mixed.generate(ids, **OPTIONS)) if e.name == "aten::copy_"]
+    casts_of_one_kind = sum(e.input_shapes[0] == [32, 48] for e in copied)
     assert casts_of_one_kind == (0 if frozen else sum(p.shape == (32, 48) for p in model.parameters()))
-    assert mixed.config.vocab_size == 99 and "_compiled_call_impl" not in vars(model)
+    assert {p.dtype for p in mixed.parameters() if p.shape == (32, 48)} == {BF16 if frozen else torch.float32}
+    assert mixed.config.vocab_size == 99 and vars(model).keys() == vars(build()).keys()
 
 
 class Towers(Model):

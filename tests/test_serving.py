@@ -35,6 +35,14 @@ def captures(caplog):
     return since
 
 
+@pytest.fixture
+def entries(monkeypatch):
+    """One item for each time that a call has entered Dynamo."""
+    entered, enter = [], Capturer._enter
+    monkeypatch.setattr(Capturer, "_enter", lambda *args, **kwargs: entered.append(1) or enter(*args, **kwargs))
+    return entered
+
+
 def python_kernels(call):
     frames = []
     sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
@@ -78,7 +86,7 @@ def test_no_grad_and_inference_mode_share_a_graph(captures):
     assert len(captures()) == 1
 
 
-def test_but_not_one_that_turns_grad_on():
+def test_a_model_that_turns_grad_on_has_a_graph_for_inference_mode():
     model, x = Model(torch.enable_grad()(lambda m, x: m.net(x)), net=mlp()), torch.randn(2, 8)
     mixed = amp_fx.transform(model, "cpu")
     for mode in (torch.no_grad, torch.inference_mode) * 3:
@@ -99,7 +107,7 @@ def test_a_size_that_has_changed_is_dynamic_in_other_modes_and_when_frozen(captu
 
 
 def test_decoding_takes_a_graph_for_the_prompt_and_one_for_the_steps(captures):
-    mixed = amp_fx.transform(llama(), "cpu")
+    mixed = amp_fx.transform(llama(), "cpu", capture=True)
     for shape in [(2, 5), (3, 9)]:
         mixed.generate(torch.randint(3, 90, shape), min_new_tokens=4, max_new_tokens=4)
     assert len(captures()) == 2
@@ -178,16 +186,16 @@ def test_a_stance_that_replaces_backends_leaves_the_policy(stance, compiled):
         lambda model: model[0].register_forward_hook(lambda _, args, output: output * 2),
         lambda model: model.double(),
         lambda model: model.append(nn.Tanh()),
-        lambda model: torch.compiler.reset(),
     ],
 )
 @pytest.mark.parametrize("grad", [False, True])
-def test_the_shortcut_to_the_last_graph_checks_every_guard(change, grad):
+def test_a_cached_graph_checks_every_guard(change, grad, entries):
     model, x = mlp(), torch.randn(2, 8)
     mixed = amp_fx.transform(model, "cpu", enabled=None)
     with torch.set_grad_enabled(grad):
         for _ in range(4):
             assert eager(mixed)(x).dtype == BF16
+        assert len(entries) == 1
         assert (eager(mixed, FP16)(x).dtype, mixed(x).dtype, eager(mixed)(x).dtype) == (FP16, FP32, BF16)
         change(model)
         x = x.to(model[0].weight.dtype)
@@ -225,7 +233,6 @@ BETWEEN_STEPS = {
     "another layer": doing(lambda model, _: model.step.__setitem__(1, nn.Tanh())),
     "an attribute": doing(lambda model, _: setattr(model.step[1], "approximate", "tanh")),
     "a kernel that raises": doing(lambda _, row: row.fill_(9)),
-    "a reset": doing(lambda *_: torch.compiler.reset()),
     "no autocast": lambda *_: torch.autocast("cpu", enabled=False),
     "another grad mode": lambda *_: torch.set_grad_enabled(not torch.is_grad_enabled()),
 }
@@ -233,10 +240,10 @@ BETWEEN_STEPS = {
 
 @pytest.mark.parametrize("between", BETWEEN_STEPS.values(), ids=BETWEEN_STEPS)
 @pytest.mark.parametrize("grad", [False, True])
-def test_the_shortcut_between_the_steps_of_a_method_checks_every_guard(between, grad):
+def test_each_step_of_a_method_checks_every_guard(between, grad):
     model, x = Stepping(), torch.randn(2, 8)
     with torch.set_grad_enabled(grad):
-        actual = amp_fx.transform(copy.deepcopy(model), "cpu").generate(x, between)
+        actual = amp_fx.transform(copy.deepcopy(model), "cpu", capture=True).generate(x, between)
         expected = eager(model.generate)(x, between)
     assert_same(actual, expected)
     assert [each.requires_grad for each in actual] == [each.requires_grad for each in expected]
@@ -244,12 +251,19 @@ def test_the_shortcut_between_the_steps_of_a_method_checks_every_guard(between, 
 
 
 @torch.no_grad()
-def test_only_the_first_step_of_a_method_enters_dynamo(monkeypatch):
-    mixed, x, entered, run = amp_fx.transform(Stepping(), "cpu"), torch.randn(2, 8), [], Capturer.run
-    mixed.generate(x, lambda *_: None)
-    monkeypatch.setattr(Capturer, "run", lambda *args: entered.append(args) or run(*args))
-    mixed.generate(x, lambda *_: None)
-    assert len(entered) == 1
+def test_calls_that_have_a_graph_never_enter_dynamo_until_a_reset(entries, captures):
+    mixed, row = amp_fx.transform(Stepping(), "cpu", capture=True, dynamic=False), torch.tensor(1)
+
+    def calls():
+        entries.clear(), captures()
+        for rows in (2, 3, 2):
+            mixed.generate(torch.randn(rows, 8), lambda *_: None), mixed(torch.randn(rows, 8), row)
+        return len(entries), len(captures())
+
+    first = calls()
+    assert first[0] == first[1] > 0 and calls() == (0, 0)
+    torch.compiler.reset()
+    assert calls() == first
 
 
 def test_frozen_constants_keep_their_addresses():
@@ -318,7 +332,7 @@ def test_a_registry_that_the_call_adds_to():
 def test_without_capture_later_calls_follow_writes_and_leave_the_thread_as_it_was(start, policy):
     model, x = mlp(), torch.randn(2, 8)
     twin = copy.deepcopy(model)
-    live, before = start(model, "cpu", FP16, policy=policy, capture=False), State.current()
+    live, before = start(model, "cpu", FP16, policy=policy, capture=False, keep_io_types=False), State.current()
     graphed = amp_fx.transform(twin, "cpu", FP16, policy=policy)
     for around in (contextlib.nullcontext(),) * 3 + (autocast(BF16), torch.inference_mode(), contextlib.nullcontext()):
         for each in (model, twin):

@@ -77,7 +77,7 @@ def after_pytorchs_kernel(call, device):
         return pass_on(True)
 
     state = State.current()
-    running = context.running(context.Call(None, handler=observer), state)
+    running = context.running(context.Call(Rulebook("cpu", Policy.load("cpu")), handler=observer), state)
     with running, forced_autocast(device, FP16), pytest.raises((Arrived, RuntimeError)) as caught:
         call()
     return caught.value.args[0] if caught.type is Arrived else "refused"
@@ -98,7 +98,7 @@ def after_our_rule(rule, call, device):
 def test_each_row_does_what_pytorchs_kernel_does(device):
     rulebook = Rulebook(device, Policy.load(device))
     eager.watch(rulebook)
-    dispatcher.intercept(operators.dispatcher_names("aten.norm"), eager._kernel)
+    dispatcher.intercept(dispatcher.EVERY_RULE, operators.dispatcher_names("aten.norm"), eager._kernel)
     checked = 0
     with FakeTensorMode():
         for op in aten_ops(dispatcher.autocast_op_names(device)):

@@ -93,7 +93,7 @@ def test_sizes_become_dynamic_after_they_change():
     mixed = transform(model, torch.randn(2, 3, 8))
     for batch, length in [(2, 3), (3, 4), (5, 6), (7, 2), (1, 1), (4, 9)]:
         assert_same(mixed(x := torch.randn(batch, length, 8)), eager(model)(x))
-    assert len(mixed._amp_fx.program.graphs) == 3
+    assert len(mixed._amp_fx.graphs) == 3
 
 
 def stateful(m, x):

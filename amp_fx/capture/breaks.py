@@ -29,6 +29,10 @@ class TraceFailure(Exception):
         self.cause, self.reason, self.stack = cause, reason, stack
 
 
+class GraphFailed(BaseException):
+    """A whole graph has raised, and written to nothing. Only a plain run gives the error to the model's handlers."""
+
+
 @dataclass(frozen=True)
 class Break:
     """A place where Python runs outside any graph, under autocast."""

@@ -3,9 +3,8 @@
 from torch import fx, nn
 
 from amp_fx.passes import marks
-from amp_fx.policy import Rule
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.runtime import module_regions
+from amp_fx.runtime import context, regions, wrappers
 from amp_fx.support import source
 
 
@@ -23,14 +22,14 @@ def warn_of_modules(graph: fx.Graph, examples: list[object], model: nn.Module) -
     users = {
         id(each): list(node.users) for node, each in zip(graph.find_nodes(op="placeholder"), examples, strict=True)
     }
-    overridden = module_regions.in_force.value
-    for path, module in model.named_modules() if overridden else ():
-        _, rule = (overridden or {}).get(id(module), (None, None))
-        if rule is None or rule.rule not in (Rule.FP32, Rule.KEEP) or module_regions.is_inside(rule):
+    call = context.current()
+    for path, module in model.named_modules() if call.rulebook.policy.overrides else ():
+        region = link.regions.get(call.key) if (link := wrappers.link_of(module)) else None
+        if region is None or region.enabled is not False or regions.is_inside(region.override):
             continue
         uses = [node for weight in module.parameters() for node in users.get(id(weight), ())]
         casts = [node for node in uses if (found := marks.conversion_of(node)) and found.is_ours]
-        if casts and not any(map(module_regions.overrides_at, uses)):
+        if casts and not any(map(regions.overrides_at, uses)):
             source.warn(
                 f"The override of {path!r} has no effect here: the model uses that module's weights without calling "
                 f"it. Override the module that uses them.{source.of_node(casts[0]).suffix}"

@@ -6,7 +6,7 @@ quietly differ from the model (hooks, custom backwards, constants drawn at rando
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,12 +14,12 @@ from torch import fx, nn
 
 from amp_fx.compat import dispatcher, graphs, modules, tracers
 from amp_fx.compat.state import State
-from amp_fx.passes.lower import Lowered, Traced, lower
+from amp_fx.passes.lower import Lowered, Target, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import HOLDER
-from amp_fx.runtime import casts, context, module_regions
-from amp_fx.runtime.weights import Weights
+from amp_fx.runtime import casts, context, regions
+from amp_fx.runtime.weights import Weight
 from amp_fx.support import copies, source
 
 
@@ -82,7 +82,7 @@ class _Tracer(fx.Tracer):
         target = graphs.safe_path(target) if kind in ("get_attr", "call_module") else target
         node = super().create_node(kind, target, args, kwargs, *rest, **options)
         node.meta["stack_trace"] = source.stack_inside(trace)
-        node.meta["custom"] = graphs.annotations() | module_regions.annotations(context.current().scope)
+        node.meta["custom"] = graphs.annotations() | regions.annotations(context.current().scope)
         return node
 
     def _record_state(self) -> None:
@@ -113,7 +113,11 @@ def scratch_copy(model: nn.Module) -> nn.Module:
 
 
 def trace(
-    model: nn.Module, target: Callable[..., object], signature: inspect.Signature, weights: Weights, widens: bool
+    model: nn.Module,
+    target: Callable[..., object],
+    signature: inspect.Signature,
+    weights: Mapping[str, Weight],
+    widens: bool,
 ) -> tuple[Lowered, nn.Module]:
     """The graph of `target` and its constants, from a scratch copy in a running call. `widens` is for its outputs."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -131,13 +135,13 @@ def trace(
     if any(isinstance(value, fx.Proxy) for module in model.modules() for value in modules.own_values(module)):
         raise NotImplementedError("it stores a result on a module")
     tracers.forget_tracer(graph)
-    output, named = graph.output_node(), weights.by_name()
+    output = graph.output_node()
     if widens:
         with graph.inserting_before(output):
             wide = (torch.float32, rulebook.device)
             output.args = fx.map_arg(output.args, lambda node: graph.call_function(casts.cast, (node, *wide)))
-    stored = {node: named[str(node.target)] for node in graph.find_nodes(op="get_attr") if node.target in named}
-    return lower(Traced(graph, model, site), rulebook, Form.SYMBOLIC, stored=stored), tracer.holder
+    stored = {node: weights[str(node.target)] for node in graph.find_nodes(op="get_attr") if node.target in weights}
+    return lower(Traced(graph, model, site), rulebook, Target(Form.SYMBOLIC, stored)), tracer.holder
 
 
 def _refuse(function: type) -> NoReturn:

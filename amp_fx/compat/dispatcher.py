@@ -1,8 +1,11 @@
 """PyTorch's dispatcher: what it knows about operators, and a place in it to intercept them.
 
 Autocast works because its dispatch key sits above autograd, where it also sees the calls that a
-composite operator makes. We take a spare key just above autocast's. Nothing reaches our kernels
-unless a thread asks for it with `set_intercepting`.
+composite operator makes. We take spare keys above autocast's, which do nothing until a thread includes them:
+
+1. `EVERY_RULE` has a kernel for each operator with a rule. It serves tracers, and tables other than autocast's own.
+2. `OVERRIDES` has one only for the operators that overrides name, so that all others run at autocast's speed.
+3. `_ECHO` has the one kernel by which `cached_cast` reads autocast's cache.
 """
 
 import contextlib
@@ -23,9 +26,8 @@ Kernel: TypeAlias = Callable[[Op, Keys, tuple[Any, ...], dict[str, Any]], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
-_SPARE_KEY_NAME = "DeferredInit"
-_SPARE_KEY = _C._dispatch_key_parse(_SPARE_KEY_NAME)
-_BELOW_SPARE_KEY = _C._dispatch_keyset_full_after(_SPARE_KEY) | Keys(_C.DispatchKey.PythonDispatcher)
+EVERY_RULE, OVERRIDES, _ECHO = "DeferredInit", "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+_key = functools.cache(_C._dispatch_key_parse)
 _NAMED_DEVICES = ("cpu", "cuda", "xpu", "mps", "mtia", "maia", "xla", "ipu", "hpu")
 _AUTOCAST_KEY_NAMES = {device: f"Autocast{device.upper()}" for device in _NAMED_DEVICES} | {
     "privateuseone": "AutocastPrivateUse1"
@@ -37,15 +39,19 @@ def key_set(keys: Iterable[object]) -> Keys:
     return functools.reduce(Keys.__or__, map(Keys, keys))  # type: ignore[arg-type]
 
 
-_AUTOCAST_KEYS = key_set(map(_C._dispatch_key_parse, _AUTOCAST_KEY_NAMES.values()))
-_is_included, _is_excluded = _C._dispatch_tls_is_dispatch_key_included, _C._dispatch_tls_is_dispatch_key_excluded
-_set_included = _C._dispatch_tls_set_dispatch_key_included
-_SPARE_KEYS = Keys(_SPARE_KEY)
+_AUTOCAST_KEYS = key_set(map(_key, _AUTOCAST_KEY_NAMES.values()))
+_is_included, _set_included = _C._dispatch_tls_is_dispatch_key_included, _C._dispatch_tls_set_dispatch_key_included
+_is_excluded, _set_excluded = _C._dispatch_tls_is_dispatch_key_excluded, _C._dispatch_tls_set_dispatch_key_excluded
+_SPARE_KEYS = key_set(map(_key, (EVERY_RULE, OVERRIDES)))
 CASTING_KEYS = _AUTOCAST_KEYS | _SPARE_KEYS
 
-_libraries: dict[str, torch.library.Library] = {}
+_frames = _C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+_SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+_libraries: dict[tuple[str, str], torch.library.Library] = {}  # by key and namespace
 _lent_fallbacks: "weakref.WeakValueDictionary[str, torch.library.Library]" = weakref.WeakValueDictionary()
-_intercepted: set[str] = set()
+_intercepted: set[tuple[str, str]] = set()
 _registering = threading.Lock()
 
 
@@ -66,6 +72,12 @@ def _autocast_key_name(device: str) -> str:
 def schema(op: Op) -> torch.FunctionSchema:
     """The signature of `op`."""
     return op._schema
+
+
+@functools.cache
+def argument_names(op: Op) -> tuple[str, ...]:
+    """The names of the arguments of `op`."""
+    return tuple(argument.name for argument in op._schema.arguments)
 
 
 def packet_name(op: Op) -> str:
@@ -127,21 +139,33 @@ def call_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def intercept(names: Iterable[str], kernel: Kernel) -> None:
-    """Send the overloads with these dispatcher names to `kernel`, in threads that ask for it."""
+def intercept(key: str, names: Iterable[str], kernel: Kernel) -> None:
+    """Send the overloads with these dispatcher names to `kernel`, in the threads that include `key`."""
     with _registering:
-        if not _libraries:
-            _libraries["_"] = torch.library.Library("_", "IMPL")
-            _libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
-            torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
+        if (key, "_") not in _libraries:
+            _libraries[key, "_"] = torch.library.Library("_", "IMPL")
+            _libraries[key, "_"].fallback(torch.library.fallthrough_kernel, key)
+            torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_key(key))
             for higher_order in torch._ops._higher_order_ops.values():
-                higher_order.fallthrough(_SPARE_KEY)
-        for name in set(names) - _intercepted:
+                higher_order.fallthrough(_key(key))
+        for name in (name for name in names if (key, name) not in _intercepted):
             namespace, _, local = name.partition("::")
-            if namespace not in _libraries:
-                _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-            _libraries[namespace].impl(local, _boxed(name, kernel), _SPARE_KEY_NAME, with_keyset=True)
-            _intercepted.add(name)
+            if (key, namespace) not in _libraries:
+                _libraries[key, namespace] = torch.library.Library(namespace, "IMPL")
+            _libraries[key, namespace].impl(local, _boxed(key, name, kernel), key, with_keyset=True)
+            _intercepted.add((key, name))
+
+
+def cached_cast(weight: torch.Tensor) -> torch.Tensor:
+    """The cast of `weight` that autocast's cache has, which is made if need be.
+
+    The cache has no API. So autocast's kernel for `prelu` casts the weight, and ours then returns what it is given.
+    """
+    if (_ECHO, "aten::prelu") not in _intercepted:
+        intercept(_ECHO, ["aten::prelu"], lambda op, keys, args, kwargs: args[0])
+    autocast = Keys(_key(_autocast_key_name(weight.device.type)))
+    with _C._IncludeDispatchKeyGuard(_key(_ECHO)), without_interception():
+        return torch.ops.aten.prelu.default.redispatch(autocast, weight, weight)
 
 
 @contextlib.contextmanager
@@ -153,9 +177,7 @@ def autocast_allowed(device: str) -> Iterator[None]:
     key = _autocast_key_name(device)
     with _registering:
         lent = _lent_fallbacks.get(key)
-        if torch.amp.is_autocast_available(device) and not _C._dispatch_has_backend_fallback(
-            _C._dispatch_key_parse(key)
-        ):
+        if torch.amp.is_autocast_available(device) and not _C._dispatch_has_backend_fallback(_key(key)):
             lent = _lent_fallbacks[key] = torch.library.Library("_", "IMPL")
             lent.fallback(torch.library.fallthrough_kernel, key)
     try:
@@ -164,31 +186,36 @@ def autocast_allowed(device: str) -> Iterator[None]:
         lent = None  # a library takes its kernels back as it dies
 
 
-def _boxed(name: str, kernel: Kernel) -> Callable[..., Any]:
+def _boxed(key: str, name: str, kernel: Kernel) -> Callable[..., Any]:
     path = name.replace("::", ".") + ("" if "." in name else ".default")
     # A custom operator can be defined anew, so it is looked up at each call.
     find: Any = functools.cache(find_op) if name.startswith("aten::") else find_op
+    below = _C._dispatch_keyset_full_after(_key(key)) | Keys(_C.DispatchKey.PythonDispatcher)
 
     @untraced
     def boxed(keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
-        return kernel(find(path), keys, args, kwargs)
+        if key == OVERRIDES and keys.has(_key(EVERY_RULE)):  # whose kernel does the same
+            with _C._ExcludeDispatchKeyGuard(Keys(_key(key))):
+                return find(path)(*args, **kwargs)
+        return kernel(find(path), keys & below, args, kwargs)
 
     return boxed
 
 
-def set_intercepting(enabled: bool) -> bool:
-    """Say whether this thread's operators reach the kernel given to `intercept`. Returns whether they did."""
-    before = _is_included(_SPARE_KEY)
+def set_intercepting(key: str, enabled: bool) -> bool:
+    """Say whether this thread's operators reach the kernels on `key`. Returns whether they did."""
+    before = _is_included(_key(key))
     if before != enabled:
-        _set_included(_SPARE_KEY, enabled)
+        _set_included(_key(key), enabled)
     return before
 
 
 def set_bypassing(enabled: bool) -> bool:
-    """Say whether they pass it by even so, as they do inside a graph. Returns whether they did."""
-    before = _is_excluded(_SPARE_KEY)
+    """Say whether they pass our kernels by even so, as they do inside a graph. Returns whether they did."""
+    before = _is_excluded(_key(EVERY_RULE))
     if before != enabled:
-        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, enabled)
+        _set_excluded(_key(EVERY_RULE), enabled)
+        _set_excluded(_key(OVERRIDES), enabled)
     return before
 
 
@@ -219,7 +246,6 @@ def pass_on(op: Op, keys: Keys, args: tuple[Any, ...], kwargs: dict[str, Any], *
         # The 2 of `x * 2` arrives as a number, which only a fresh call wraps in a tensor again.
         with without_interception() if autocast else without_casting():
             return op(*args, **kwargs)
-    keys = keys & _BELOW_SPARE_KEY
     return op.redispatch(keys if autocast else keys - _AUTOCAST_KEYS, *args, **kwargs)
 
 
@@ -242,7 +268,5 @@ def casts_right_to_left() -> bool:
 
 def untraced(function: Function, *, callees: bool = True) -> Function:
     """Keep Dynamo from compiling `function` when it runs, and by default all that it calls."""
-    frames = _C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL if callees else _SKIP)
     return function

@@ -42,7 +42,7 @@ def on_each_node(tracer: Tracer, visit: Callable[[fx.Node], None]) -> contextlib
         visit(node := create(*args, **kwargs))
         return node
 
-    return patching.replaced(tracer, "create_node", lambda _: create_node)
+    return patching.Replaced(tracer, "create_node", lambda _: create_node)
 
 
 @dataclass

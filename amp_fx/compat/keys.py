@@ -26,7 +26,12 @@ def current() -> Keys:
     return _included(), _excluded()
 
 
-class WithoutAutograd:
+def for_guards() -> contextlib.AbstractContextManager[object]:
+    """The block in which the guards of a whole graph are made and checked."""
+    return contextlib.nullcontext() if torch.is_grad_enabled() else AutogradHidden()
+
+
+class AutogradHidden:
     """Makes `no_grad` and `inference_mode`, and the tensors of both, look alike, so that one graph serves them."""
 
     __slots__ = ("_excluded", "_guard", "_included")
@@ -39,7 +44,7 @@ class WithoutAutograd:
     def __exit__(self, *exception: object) -> None:
         self._guard.__exit__(*exception)
 
-    def lifted(self, *, casting: bool) -> contextlib.AbstractContextManager[object]:
+    def caller_keys_restored(self, *, casting: bool) -> contextlib.AbstractContextManager[object]:
         """The caller's own keys, for code that really runs."""
         excluded = self._excluded if casting else self._excluded | dispatcher.CASTING_KEYS
         return forced(self._included, excluded)
@@ -51,10 +56,10 @@ def for_tracing() -> Iterator[None]:
     hidden = [] if torch.is_inference_mode_enabled() else list(filter(_excluded().has, _AUTOGRAD))
     for key in hidden:
         _C._dispatch_tls_set_dispatch_key_excluded(key, False)
-    before = dispatcher.set_intercepting(True)
+    before = dispatcher.set_intercepting(dispatcher.EVERY_RULE, True)
     try:
         yield
     finally:
-        dispatcher.set_intercepting(before)
+        dispatcher.set_intercepting(dispatcher.EVERY_RULE, before)
         for key in hidden:
             _C._dispatch_tls_set_dispatch_key_excluded(key, True)

@@ -6,21 +6,21 @@ import keyword
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, switches
 from amp_fx.compat.patching import patch
 
+_BEFORE, _AFTER, _BEFORE_BACKWARD, _AFTER_BACKWARD = switches.HOOKS  # the global ones
+_script_tracer = torch._C._get_tracing_state
+
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to it where it is set
+CALL = "_call_impl"  # which runs the hooks and `forward`
+CHILDREN = "_modules"
 REPLICATE = "_replicate_for_data_parallel"
 SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # as it is by a symbolic tracer
-
-
-@functools.partial(dispatcher.untraced, callees=False)
-def hooked_forward(module: nn.Module) -> Callable[..., Any]:
-    """What `Module.__call__` runs when no `CALL_OVERRIDE` is set."""
-    return module._call_impl
 
 
 @patch("torch.backends.mha:_is_fastpath_enabled")
@@ -36,6 +36,32 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+@functools.partial(dispatcher.untraced, callees=False)
+def does_more_than_forward(own: dict[str, Any]) -> object:
+    """Whether `Module._call_impl` has a hook to run, or a tracer to tell, for a module with these attributes."""
+    has_own = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return has_own or _BEFORE or _AFTER or _BEFORE_BACKWARD or _AFTER_BACKWARD or _script_tracer()
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` has made `function`."""
+    return inspect.isfunction(function) and "get_compiler_config" in vars(function)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a container such as `ModuleList`."""
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
+
+
+def compiled_in(model: nn.Module) -> list[nn.Module]:
+    """The modules of `model` that have been given to `torch.compile`."""
+    wrapped = [module._modules.get("_orig_mod") for module in model.modules()]
+    return [
+        *(module for module in wrapped if module is not None),
+        *(module for module in model.modules() if vars(module).get(CALL_OVERRIDE)),
+    ]
+
+
 def source_of_submodule(names: list[str]) -> str:
     """Code that reaches a submodule of `self` without `__getattr__`."""
     return "self" + "".join(f"._modules[{name!r}]" for name in names)
@@ -44,11 +70,6 @@ def source_of_submodule(names: list[str]) -> str:
 def source_of_parameters(module: str) -> str:
     """Code for the dictionary that holds the parameters of the module in this variable."""
     return f"{module}._parameters"
-
-
-def children_of(module: nn.Module) -> Iterable[nn.Module | None]:
-    """`children()`, fast."""
-    return module._modules.values()
 
 
 def drop_next_registration(module: nn.Module, delegate: nn.Module) -> None:

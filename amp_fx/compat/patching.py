@@ -13,14 +13,12 @@ import contextlib
 import functools
 import pkgutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 ABSENT: Any = object()
 
 Entry = tuple[dict[str, Any], str, object, object]  # a dictionary, a key, the value found there, its substitute
-Substitute = Callable[[Any], object]  # from the value found, or ABSENT, to what takes its place
 
 _lock = threading.RLock()
 _users: dict[tuple[int, str], list[tuple[object, object]]] = {}  # for each user, the value found and its substitute
@@ -43,15 +41,14 @@ class Overlay:
                 holder[key] = found
 
 
-@dataclass(frozen=True)
 class Patch:
     """An attribute of torch's, and what takes its place. The docstring of `substitute` says why.
 
     `target` is `module:path`. Where versions differ, `|` parts the paths, and the last is empty if some need no patch.
     """
 
-    target: str
-    substitute: Callable[..., object]  # takes the original
+    def __init__(self, target: str, substitute: Callable[..., object]) -> None:
+        self.target, self.substitute = target, substitute  # which takes the original
 
     @functools.cached_property
     def place(self) -> tuple[object, str] | None:
@@ -68,8 +65,7 @@ class Patch:
         """A block in which the attribute is `substitute(original, *arguments)`, if this torch has it."""
         if self.place is None:
             return contextlib.nullcontext()
-        owner, name = self.place
-        return replaced(owner, name, lambda _: self.substitute(getattr(owner, name), *arguments))
+        return Replaced(*self.place, self.substitute, *arguments)
 
 
 DECLARED: list[Patch] = []
@@ -90,34 +86,32 @@ def missing() -> list[str]:
     return [found.target for found in DECLARED if found.place is None and not found.target.endswith("|")]
 
 
-def replaced(owner: object, name: str, substitute: Substitute) -> contextlib.AbstractContextManager[None]:
-    """Give `owner` its own attribute `substitute(found)`, for callers whose substitutes would all do the same."""
-    return all_replaced([(owner, name, substitute)])
+class Replaced:
+    """A block in which `owner` has its own attribute `substitute(original, *arguments)`. Blocks may overlap."""
 
+    __slots__ = ("_arguments", "_name", "_owner", "_substitute")
 
-@contextlib.contextmanager
-def all_replaced(attributes: Iterable[tuple[object, str, Substitute]]) -> Iterator[None]:
-    """`replaced`, for each of these."""
-    entered: list[tuple[object, str]] = []
-    try:
+    def __init__(self, owner: object, name: str, substitute: Callable[..., object], *arguments: object) -> None:
+        self._owner, self._name, self._substitute, self._arguments = owner, name, substitute, arguments
+
+    def __enter__(self) -> None:
+        owner, name = self._owner, self._name
         with _lock:
-            for owner, name, substitute in attributes:
-                if (users := _users.get(key := (id(owner), name))) is None:
-                    made = substitute(found := vars(owner).get(name, ABSENT))
-                    _write(owner, name, made)
-                    _users[key] = [(found, made)]
-                else:
-                    users.append(users[0])
-                entered.append((owner, name))
-        yield
-    finally:
+            if (users := _users.get(key := (id(owner), name))) is None:
+                found, made = vars(owner).get(name, ABSENT), self._substitute(getattr(owner, name), *self._arguments)
+                _write(owner, name, made)
+                _users[key] = [(found, made)]
+            else:
+                users.append(users[0])
+
+    def __exit__(self, *exception: object) -> None:
+        owner, name = self._owner, self._name
         with _lock:
-            for owner, name in reversed(entered):
-                found, made = (users := _users[key := (id(owner), name)]).pop()
-                if not users:
-                    del _users[key]
-                    if vars(owner).get(name, ABSENT) is made:
-                        _write(owner, name, found)
+            found, made = (users := _users[key := (id(owner), name)]).pop()
+            if not users:
+                del _users[key]
+                if vars(owner).get(name, ABSENT) is made:
+                    _write(owner, name, found)
 
 
 def _write(owner: object, name: str, value: object) -> None:

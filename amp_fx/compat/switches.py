@@ -19,7 +19,7 @@ _FLAGS: list[Callable[[], object]] = [
     _C._get_nnpack_enabled,
 ]
 _GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
-_HOOKS = [getattr(module, name) for name in _GLOBAL_HOOKS]
+HOOKS = [getattr(module, name) for name in _GLOBAL_HOOKS]
 _EINSUM = vars(torch.backends.opt_einsum)
 
 Switches = list[object]
@@ -29,7 +29,7 @@ def current() -> Switches:
     """Equal for as long as none of them changes."""
     found = [*map(operator.call, _FLAGS)]
     found += _EINSUM.get("enabled"), _EINSUM.get("strategy")
-    return [*found, *map(list, _HOOKS)] if any(_HOOKS) else found
+    return [*found, *map(list, HOOKS)] if any(HOOKS) else found
 
 
 def restore_attention(switches: Switches) -> None:

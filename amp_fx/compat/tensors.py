@@ -87,6 +87,17 @@ def as_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
     return Tensor._make_subclass(cls, data, requires_grad)
 
 
+def as_empty_subclass(cls: type[Tensor], like: Tensor, requires_grad: bool) -> Tensor:
+    """A leaf of this class that is laid out as `like` is, and has no memory."""
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+    return Tensor._make_wrapper_subclass(cls, like.shape, **layout, device=like.device, requires_grad=requires_grad)  # type: ignore[arg-type]
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
+    vars(tensor)["_is_param"] = True
+
+
 def version(tensor: Tensor) -> int:
     """A number that changes when `tensor` is written to. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -222,4 +233,5 @@ def weak_memory(tensor: Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+no_torch_function: Any = _C._disabled_torch_function_impl
 assert_later: Callable[[Tensor, str], None] = torch._assert_async

@@ -79,9 +79,12 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+running_compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback  # ours or the user's
+
+
 def users_compiler() -> Any:
     """The callback of the user's `torch.compile`, if one is running. Only for frames that it skips."""
-    callback = torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    callback = running_compiler()
     return callback if callback and not hasattr(callback, "is_amp_fx") else None
 
 

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from amp_fx.compat import exports, modules, tensors
 from amp_fx.export import caches
-from amp_fx.module.io_types import Dtypes
-from amp_fx.module.mixed import inside_of, twin, with_program
-from amp_fx.module.routes import Eager
-from amp_fx.runtime.weights import Showing, Weights
+from amp_fx.module.mixed import module_for, session_of
+from amp_fx.module.session import Dtypes, Exporting, Session
 from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
@@ -30,25 +28,31 @@ class Reference:
 
     def result(self, batch: Batch) -> Results:
         """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
-        model = scratch(inside_of(self.mixed).program.model, self.shares_weights).requires_grad_(False)
+        session = session_of(self.mixed)
         with exports.on_tracing_path():
-            return outcome(twin(self.mixed, model, Eager(Showing.ORIGINAL_DTYPES, self.io_dtypes)), self.adapt(batch))
+            model = scratch(session.model, self.shares_weights).requires_grad_(False)
+            return outcome(self._module(session.derived(model)), self.adapt(batch))
 
     def fill(self, batch: Batch) -> None:
         """Make the call, so that a cache among its arguments is written to."""
+        session = session_of(self.mixed)
         with copies.same_randomness(), torch.no_grad():
-            twin(self.mixed, scratch(inside_of(self.mixed).program.model, True), Eager())(*batch.args, **batch.kwargs)
+            self._module(session.derived(scratch(session.model, True)))(*batch.args, **batch.kwargs)
 
     def in_fp32(self, batch: Batch) -> Results:
         """With casting off. Weights that freezing has rounded stay so, and those that have overflowed are finite."""
-        program = inside_of(self.mixed).program
-        model, stored = scratch(program.model, self.shares_weights), program.weights.by_name()
+        session = session_of(self.mixed)
+        model, stored = scratch(session.model, self.shares_weights), session.frozen_weights
         for name, holder, key in modules.tensor_slots(model):
             if name in stored and stored[name].is_narrowed and holder[key].dtype != stored[name].dtype:
                 holder[key].data = holder[key].data.nan_to_num(torch.nan).to(stored[name].dtype)
-        plain = program.variant(weights=Weights(model), settings=replace(program.settings, enabled=False))
-        wide = batch.map(lambda each: each.float() if each.dtype == program.settings.dtype else each)
-        return outcome(with_program(self.mixed, plain, Eager()), self.adapt(wide))
+        plain = session.succeeded_by(model, replace(session.settings, enabled=False))
+        wide = batch.map(lambda tensor: tensor.float() if tensor.dtype == session.settings.dtype else tensor)
+        return outcome(self._module(plain), self.adapt(wide))
+
+    def _module(self, session: Session) -> nn.Module:
+        session.exporting = Exporting(io_dtypes=self.io_dtypes)
+        return module_for(session, like=self.mixed)
 
 
 def outcome(call: Callable[..., object], batch: Batch) -> Results:

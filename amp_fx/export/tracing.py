@@ -14,9 +14,9 @@ from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
 from amp_fx.export import caches, reference, unit_sizes
 from amp_fx.export.caches import Decoding
 from amp_fx.export.reference import Reference
-from amp_fx.module.mixed import inside_of, with_program
-from amp_fx.module.program import Program
-from amp_fx.module.routes import Exported
+from amp_fx.module import examples, io_types, views
+from amp_fx.module.mixed import module_for, session_of
+from amp_fx.module.session import Exporting, Session
 from amp_fx.policy.operators import RECURRENT
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
@@ -31,10 +31,10 @@ _ALL: Any = object()  # stands for every size that the model allows
 
 @dataclass(frozen=True)
 class Trace:
-    """One call of the program `source`, as aten operators."""
+    """One call of `source`, as aten operators."""
 
     exported: torch.export.ExportedProgram
-    source: Program
+    source: Session
     keeps_grad: bool  # whether it was traced with grad on
     gradients: exports.Gradients
     example: Batch  # as the graph takes it
@@ -45,11 +45,13 @@ class Trace:
 
 def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
     """The example that was given, or else the module's own."""
-    program = inside_of(mixed).program
-    example = Batch.of_examples(inputs, kwargs) or program.example
+    session = session_of(mixed)
+    seen = session.seen.get("")
+    example = Batch.of_examples(inputs, kwargs) or session.example or (seen and examples.filled_in(seen.batch))
     if example is None:
-        raise ArgumentError("This needs example_inputs or example_kwargs, since transform was given none.")
-    example.check_fits(program.forward, "example_inputs")
+        called = f", and only its submodule {next(iter(session.seen))!r} has been called" if session.seen else ""
+        raise ArgumentError(f"This needs example_inputs or example_kwargs, since the model was given none{called}.")
+    example.check_fits(session.forward, "example_inputs")
     return example
 
 
@@ -63,45 +65,48 @@ def trace(
     for_onnx: bool = False,
 ) -> Trace:
     """The user's model is not touched, since a copy is traced."""
-    inside = inside_of(mixed)
-    program, keeps_grad = inside.program, keeps_grad and inside.program.weights.is_trainable
-    names, decoding = modules.positional_names(program.forward), None
+    session = session_of(mixed)
+    keeps_grad, names, decoding = keeps_grad and session.frozen is None, modules.positional_names(session.forward), None
     with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
-        route = Exported(for_onnx, program.io_types.captured(example) if program.settings.keep_io_types else None)
-        copied = program.for_copy(copies.copy_model(program.model, share_memory=True))
-        copied = _with_whole_recurrent_layers(copied) if for_onnx else copied
-        model = Reference(with_program(mixed, copied), io_dtypes=route.io_dtypes)
+        settings = _with_whole_recurrent_layers(session.settings) if for_onnx else session.settings
+        copied = session.derived(copies.copy_model(session.model, share_memory=True), settings)
+        io_dtypes = None if settings.keep_io_types is False else io_types.captured(session, example)
+        copied.exporting = exporting = Exporting(for_onnx, io_dtypes)
+        model = Reference(module_for(copied, like=mixed), io_dtypes=io_dtypes)
         if caches.place_in(example) is not None:
             decoding = Decoding(example, names, model.fill)
             example, model = decoding.example(*decoding.lengths), replace(model, adapt=decoding.with_cache)
 
         def shell() -> nn.Module:
-            if inside.edited is not None:
-                return fx.GraphModule(mixed, graphs.copy_of(inside.edited.view.graph))
-            return _Shell(with_program(mixed, copied, route), model.adapt)
+            if session.edit is not None:
+                return fx.GraphModule(mixed, graphs.copy_of(session.edit.graph))
+            return _Shell(module_for(copied, like=mixed), model.adapt)
 
-        if inside.edited is not None:  # nothing says for which other shapes the edit holds
+        if session.edit is not None:  # nothing says for which other shapes the edit holds
             if modules.has_hooks(mixed):
                 raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
-            example, shapes = Batch(tuple(inside.edited.arguments(program, example))), shapes or {}
+            example, shapes = Batch(tuple(views.edited_arguments(session, example))), shapes or {}
         with exports.watching_gradients() as gradients:
-            exported = _most_dynamic(shell(), example, shapes, model, decoding)
+            exported, origin = _most_dynamic(shell(), example, shapes, model, decoding), session
             # Only this trace may have shown that the file needs no more than 16 bits of some frozen weights.
-            if for_file and copied.weights.narrow_as_read():
-                program, exported = copied, _most_dynamic(shell(), example, shapes, model, decoding)
-    for recording in route.recordings[-1:]:
-        _check_casts(recording, inside.program.settings)
+            if for_file and copied.frozen is not None and copied.frozen.narrow_as_read():
+                exported, origin = _most_dynamic(shell(), example, shapes, model, decoding), copied
+    for recording in exporting.recordings[-1:]:
+        _check_casts(recording, session.settings)
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
     names += [f"input_{place}" for place in range(len(names), len(example.args))]
-    return Trace(exported, program, keeps_grad, gradients, example, model, names, decoding.name if decoding else None)
+    return Trace(exported, origin, keeps_grad, gradients, example, model, names, decoding.name if decoding else None)
 
 
-def _with_whole_recurrent_layers(program: Program) -> Program:
+def _with_whole_recurrent_layers(settings: Settings) -> Settings:
     """ONNX has an operator for each, which takes one dtype, as cuDNN's does."""
-    rulebook = program.settings.rulebook
-    named = {op for each in rulebook.policy.overrides for op in each.ops}
-    policy = rulebook.policy.override("lower", ops=sorted(RECURRENT - named)) if RECURRENT - named else rulebook.policy
-    return program.variant(settings=replace(program.settings, rulebook=Rulebook(rulebook.device, policy)))
+    policy = settings.rulebook.policy
+    unnamed = sorted(RECURRENT - {op for override in policy.overrides for op in override.ops})
+    return (
+        replace(settings, rulebook=Rulebook(settings.device, policy.override("lower", ops=unnamed)))
+        if unnamed
+        else settings
+    )
 
 
 class _Shell(nn.Module):
@@ -109,15 +114,15 @@ class _Shell(nn.Module):
 
     def __init__(self, mixed: fx.GraphModule, adapt: Callable[[Batch], Batch]) -> None:
         super().__init__()
-        program = inside_of(mixed).program
-        model = modules.without_keywords(program.model)
+        session = session_of(mixed)
+        model = modules.without_keywords(session.model)
         vars(self).update({name: getattr(model, name) for name in modules.SHARED_STATE})
 
         def forward(*args: object, **kwargs: object) -> object:
             batch = adapt(Batch(args, kwargs))
             return reference.plain(mixed(*batch.args, **batch.kwargs))
 
-        if (signature := modules.signature_of(program.forward)) is not None:
+        if (signature := modules.signature_of(session.forward)) is not None:
             forward.__signature__ = signature  # type: ignore[attr-defined]
         self.forward = forward  # type: ignore[method-assign]
 

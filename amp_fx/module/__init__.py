@@ -1,4 +1,4 @@
-"""What users hold, and the routes that a call takes from there."""
+"""What users hold, and the path that a call takes from there."""
 
 from amp_fx.module.applied import restore_applied
 from amp_fx.module.mixed import restore

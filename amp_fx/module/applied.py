@@ -1,163 +1,169 @@
-"""A program that is attached to the user's own model, in place."""
+"""A session that is attached to the user's own model, in place, and follows whatever is done to that model."""
 
-import copy
 import functools
-import itertools
-import types
+import re
+import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-from amp_fx.compat import modules
-from amp_fx.compat.patching import ABSENT
-from amp_fx.module import entries, storage
-from amp_fx.module.links import LINK, Link, application_of, link_of
-from amp_fx.module.transformation import Transformation
-from amp_fx.support import copies
+from amp_fx.compat import dispatcher, exports, modules
+from amp_fx.module import call, storage
+from amp_fx.module.session import Session
+from amp_fx.runtime import wrappers
+from amp_fx.runtime.wrappers import Method
+from amp_fx.support import trees
+from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
+from amp_fx.support.threads import PerThread
 
-by_key: "weakref.WeakValueDictionary[int, Application]" = weakref.WeakValueDictionary()
+# A method that takes no tensor, and has one of these words in its name, looks after the weights and computes no result.
+# Under autocast it would round them: merging an adapter is a matrix product.
+_UPKEEP = re.compile(
+    r"(?:^|_)(?:adapters?|delta|deploy|(?:un)?fold|(?:un)?fuse|init|initiali[sz]e|(?:un|re)?load|(?:un)?merge|prune|push"
+    r"|(?:de)?quanti[sz]e|reparameteri[sz]e|reset|resize|save|(?:un)?tie)(?:_|$)"
+)
+
+_in_upkeep: PerThread[bool] = PerThread()
 
 
 class Application:
-    """Gives each module of the model its entries, or else the model alone one for the method `only`."""
+    """Keeps wrappers on each module of the model, or else on the model alone, for the method `only`."""
 
-    def __init__(self, inside: Transformation, only: str | None = None) -> None:
-        self.inside, self.model, self.only = inside, inside.program.model, only
-        self._members: dict[int, tuple[nn.Module, str]] = {}  # with their paths, by id
-        self._children: list[int] = []
-        by_key[id(self)] = self
-        _watch_registrations()
+    def __init__(self, session: Session, only: str | None = None) -> None:
+        self.session, self.model, self.key, self.only = session, session.model, session.key, only
+        session.is_applied = only is None
+        self._members: dict[int, nn.Module] = {}
+        self._passive: set[int] = set()  # the members that start no call
+        self._is_stale, self._is_attached, self._lock = False, True, threading.RLock()
+        link = wrappers.link_of(self.model)
+        # The applied models around this one, which leave its modules to it for as long as it lasts.
+        self._outer: weakref.WeakSet[Any] = weakref.WeakSet(link.owners if link and only is None else ())
         self._attach()
-
-    def is_for(self, name: str) -> bool:
-        """Whether this method is the program's own target."""
-        return name == self.inside.program.method
-
-    def path_of(self, module: nn.Module) -> str:
-        """Where `module` is in the model, or was."""
-        return self._members[id(module)][1] if id(module) in self._members else type(module).__name__
-
-    def follow_changes(self) -> None:
-        """Take in the modules that have been added, and let go of those that have left."""
-        if self._children_now() != self._children:
-            self._attach()
-            self.inside.program.follow_modules()
-
-    def adopt(self, module: nn.Module) -> None:
-        """Give entries to a module that is about to be added, since it may be called before the model is."""
-        for each, _ in self._reach(module, ""):
-            _join(each, self)
-
-    def release(self, module: nn.Module) -> None:
-        """Let go of a part of the model."""
-        for each, _ in list(self._reach(module, "")):
-            _leave(each, self)
-        self._children = []
+        self._tell_outer()
 
     def detach(self) -> None:
         """Leave each module as it was."""
-        for module, _ in [*self._members.values(), *self._reach(self.model, "")]:
-            _leave(module, self)
+        self._is_attached = self.session.is_applied = self._is_stale = False
+        for module in list(self._members.values()):
+            self._leave(module)
+        self._tell_outer()
+
+    # Which modules are members
+
+    def children_changed(self, parent: nn.Module, added: Iterable[nn.Module | None]) -> None:
+        """A new module may be called before the model is, so it joins at once. All else can wait for a call."""
+        self._is_stale = True
+        self._join(parent)  # a parametrization gives it another class
+        for child in added:
+            for module in () if child is None or id(child) in self._members else self._reach(child):
+                self._join(module)
+                wrappers.await_region(module, self.key)
+
+    def follow_changes(self) -> None:
+        """Take in the modules that have been added, and let go of those that have left."""
+        if self._is_stale:
+            with self._lock:
+                if self._is_stale:
+                    self.session.follow_modules()
+                    self._attach()
+                    self._is_stale = False
 
     def _attach(self) -> None:
-        members = {id(module): (module, path) for module, path in reversed(list(self._reach(self.model, "")))}
-        for key in self._members.keys() - members.keys():
-            _leave(self._members[key][0], self)
-        for module, _ in members.values():
-            _join(module, self)
-        self._members = members
-        self._children = self._children_now()
+        members = {id(module): module for module in self._reach(self.model)}
+        for module in [module for key, module in self._members.items() if key not in members]:
+            self._leave(module)
+        regions = {id(self.model.get_submodule(path)): region for path, region in self.session.real_regions.items()}
+        for key, module in members.items():
+            self._join(module)
+            if self.only is None:
+                if key in regions:
+                    wrappers.attach(module, self.key, wrappers.names_for(module, regions[key]), self)
+                wrappers.set_region(module, self.key, regions.get(key))
+        # Reading a parametrized weight is no call of the model, and must give the weight that would be saved.
+        lists = (module for module in members.values() if isinstance(module, parametrize.ParametrizationList))
+        self._passive = {id(inner) for module in lists for inner in module.modules()}
 
-    def _reach(self, module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    def _reach(self, module: nn.Module) -> Iterator[nn.Module]:
         """A module that has been applied or transformed by itself keeps its own settings."""
-        is_foreign = isinstance(module, modules.Delegate) or application_of(module) not in (None, self)
-        if module is self.model or not (is_foreign or isinstance(module, torch.jit.ScriptModule)):
-            yield module, path
-            for name, child in module.named_children() if self.only is None else ():
-                yield from self._reach(child, f"{path}.{name}" if path else name)
+        inner = wrappers.owner_of(module)
+        if module is not self.model and inner not in (None, self) and inner.only is None:
+            inner._outer.add(self)
+        elif module is self.model or not isinstance(module, modules.Delegate | torch.jit.ScriptModule):
+            yield module
+            for child in module.children() if self.only is None else ():
+                yield from self._reach(child)
 
-    def _children_now(self) -> list[int]:
-        children = (modules.children_of(module) for module, _ in self._members.values())
-        return list(map(id, itertools.chain.from_iterable(children)))
+    def _join(self, module: nn.Module) -> None:
+        self._members[id(module)] = module
+        if self.only is None:
+            _Children.watch(module)
+        wrappers.attach(module, self.key, [self.only] if self.only else _names_for(module), self)
 
+    def _leave(self, module: nn.Module) -> None:
+        del self._members[id(module)]
+        wrappers.detach(module, self.key)
+        if not _applications_of(module):
+            _Children.unwatch(module)
 
-def _join(module: nn.Module, application: Application) -> None:
-    own = vars(module)
-    link = own.setdefault(LINK, Link())
-    if application not in link.applications:
-        link.follow([*link.applications, application])
-    wanted: dict[str, object] = {
-        name: entries.entry(module, name, own.get(name, ABSENT))
-        for name in ([application.only] if application.only else entries.names_for(module))
-        if name not in link.attributes
-    }
-    plumbing = {"__reduce_ex__": _reduce, modules.REPLICATE: _refuse_replicas}
-    plumbing |= {"__deepcopy__": _deep_copy} if hasattr(type(module), "__deepcopy__") else {}
-    if application.only is None and own.get(modules.CALL_OVERRIDE) is None:
-        plumbing[modules.CALL_OVERRIDE] = entries.call_with_hooks
-    wanted |= {name: types.MethodType(each, module) for name, each in plumbing.items() if name not in link.attributes}  # type: ignore[arg-type]
-    link.attributes |= {name: (own.get(name, ABSENT), value) for name, value in wanted.items()}
-    own.update(wanted)
+    def _tell_outer(self) -> None:
+        for outer in [outer for outer in self._outer if outer._is_attached]:
+            outer._is_stale = True
+            outer.follow_changes()
 
+    # Calls
 
-def _leave(module: nn.Module, application: Application) -> None:
-    if (link := link_of(module)) is not None:
-        link.follow([each for each in link.applications if each is not application])
-        if not link.applications:
-            _strip(vars(module))
+    def starter(
+        self, module: nn.Module, name: str, batch: Batch, compiler: object
+    ) -> Callable[[Method], object] | None:
+        """What runs this method of `module` in mixed precision. None if it is to run as it is."""
+        session = self.session
+        if id(module) in self._passive:
+            return None
+        is_module_call = name in ("__call__", modules.CALL, modules.CALL_OVERRIDE)
+        if is_module_call and (exports.is_tracing() or (name != "__call__" and not _does_more_than_forward(module))):
+            return None  # `forward` will start the call
+        if not is_module_call and name not in ("forward", session.method) and _is_upkeep(name, batch):
+            return dispatcher.untraced(lambda method: _as_upkeep(method, batch))
+        path = session.path_of(module)
 
+        @dispatcher.untraced
+        def start(method: Method) -> object:
+            if name not in ("forward", session.method):
+                is_compiled = is_module_call and (name == modules.CALL_OVERRIDE or modules.is_compiled(module.forward))
+                part = call.Part(path, module, method, is_compiled)
+                return call.call_method(session, f"{path}.{name}", method, batch, compiler, part)
+            forward = session.flat_forward if not path and session.flat_forward and name == "forward" else method
+            return call.call(session, batch.args, batch.kwargs, compiler, call.Part(path, module, forward))
 
-def _strip(attributes: dict[str, object]) -> dict[str, object]:
-    """An entry that a framework has wrapped stays where it is, and does nothing without the link."""
-    link: Any = attributes.pop(LINK, None)
-    for name, (before, ours) in link.attributes.items() if link else ():
-        if _is_same_method(attributes.get(name), ours):
-            attributes.pop(name) if before is ABSENT else attributes.update({name: before})
-    return attributes
+        return start
 
+    def block_for_export(self) -> tuple[str, torch.dtype, bool] | None:
+        """The arguments of the autocast block that stands for a call in a strict `torch.export`."""
+        self.follow_changes()
+        if not self.session.settings.rulebook.needs_only_autocast:
+            raise AmpFxError(
+                "A strict torch.export cannot follow rules for operators. Pass strict=False, or use export."
+            )
+        device, dtype, enabled = self.session.settings.autocast
+        return None if enabled is None else (device, dtype, enabled)
 
-def _is_same_method(found: object, ours: object) -> bool:
-    """A framework that takes its wrapper off may bind the method again."""
-    while isinstance(found, types.MethodType) and found is not ours and found != ours:
-        found = found.__func__
-    return found is ours or (isinstance(found, types.MethodType) and found == ours)
+    # Copies
 
+    def reduced(self, plain: tuple[Any, ...]) -> tuple[object, ...]:
+        """How the applied model is pickled, given how the plain one is."""
+        create, arguments, *rest = plain
+        stored = storage.state_of(self.session) | {"only": self.only}
+        return restore_applied, (create, arguments, bool(rest) and rest[0] is not None, stored), *rest
 
-@functools.cache
-def _watch_registrations() -> None:
-    def added(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        if module is not None and (link := link_of(parent)) is not None:
-            for application in link.applications:
-                if application.only is None:
-                    application.adopt(module)
-
-    nn.modules.module.register_module_module_registration_hook(added)
-
-
-# Copies. That of a whole model is applied again. That of a part has no trace of amp_fx, nor of the rest.
-
-
-def _bare(module: nn.Module) -> Any:
-    bare = object.__new__(type(module))
-    vars(bare).update(_strip(dict(vars(module))))
-    return bare
-
-
-def _kept_application(module: nn.Module) -> Application | None:
-    return None if copies.copying.value is module else application_of(module)
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
-    create, arguments, *rest = _bare(module).__reduce_ex__(protocol)
-    if (application := _kept_application(module)) is None:
-        return create, arguments, *rest
-    has_state = bool(rest) and rest[0] is not None
-    stored = storage.settings_of(application.inside) | {"only": application.only}
-    return restore_applied, (create, arguments, has_state, stored), *rest
+    def apply_to(self, copied: nn.Module) -> None:
+        """Do for a copy of the model what has been done for the model."""
+        Application(self.session.derived(copied), self.only)
 
 
 def restore_applied(create: Any, arguments: tuple[object, ...], has_state: bool, stored: dict[str, Any]) -> nn.Module:
@@ -168,7 +174,7 @@ def restore_applied(create: Any, arguments: tuple[object, ...], has_state: bool,
         vars(model).pop("__setstate__", None)
         if state:
             model.__setstate__(*state)
-        Application(storage.from_state(stored | {"model": model}), stored["only"])
+        Application(storage.session_from(stored, model), stored["only"])
 
     vars(model).update(__setstate__=finish) if has_state else finish()
     return model
@@ -177,12 +183,83 @@ def restore_applied(create: Any, arguments: tuple[object, ...], has_state: bool,
 restore_applied.__module__ = "amp_fx.module"  # the name that pickles have for it
 
 
-def _deep_copy(module: nn.Module, memo: dict[int, object]) -> nn.Module:
-    copied = copy.deepcopy(_bare(module), memo)
-    if (application := _kept_application(module)) is not None:
-        Application(Transformation(application.inside.program.for_copy(copied)), application.only)
-    return copied
+def _applications_of(module: nn.Module) -> list[Any]:
+    """Those that follow the children of `module`."""
+    link: Any = wrappers.link_of(module)
+    return [owner for owner in link.owners if owner.only is None] if link else []
 
 
-def _refuse_replicas(module: nn.Module) -> NoReturn:
-    raise AmpFxError("nn.DataParallel cannot replicate an applied model. Use DistributedDataParallel.")
+def _does_more_than_forward(module: nn.Module) -> bool:
+    return bool(modules.does_more_than_forward(vars(module))) or not wrappers.has_our_forward(module)
+
+
+def _is_upkeep(name: str, batch: Batch) -> bool:
+    return bool(_in_upkeep.value or _UPKEEP.search(name)) and not trees.named((batch.args, batch.kwargs))
+
+
+def _as_upkeep(method: Method, batch: Batch) -> object:
+    with _in_upkeep.set(True):
+        return method(*batch.args, **batch.kwargs)
+
+
+def _names_for(module: nn.Module) -> tuple[str, ...]:
+    """The ways into `module` that may compute, such as `forward` and `generate`."""
+    calls = ("forward", modules.CALL, "__call__") if modules.has_forward(module) else ("__call__",)
+    compiled = (modules.CALL_OVERRIDE,) if vars(module).get(modules.CALL_OVERRIDE) else ()
+    return *calls, *compiled, *_public_methods(cast(type, type(module)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _public_methods(cls: type) -> tuple[str, ...]:
+    """Without the names of a framework's base class, since the framework asks whether they are overridden."""
+    package = cls.__module__.partition(".")[0]
+    foreign = [base for base in cls.__mro__ if nn.Module in base.__bases__ and not base.__module__.startswith(package)]
+    names = modules.public_methods(cls, cls.__mro__)
+    return tuple(name for name in names if not any(hasattr(base, name) for base in foreign))
+
+
+class _Children(dict[str, nn.Module | None]):
+    """The children of an applied module. It tells of each change, since `insert` and `del` run no hook of PyTorch's."""
+
+    _parent: Callable[[], nn.Module | None]
+
+    @staticmethod
+    def watch(module: nn.Module) -> None:
+        if type(found := vars(module)[modules.CHILDREN]) in (dict, OrderedDict):
+            vars(module)[modules.CHILDREN] = watched = _Children(found)
+            watched._parent = weakref.ref(module)
+
+    @staticmethod
+    def unwatch(module: nn.Module) -> None:
+        if isinstance(watched := vars(module)[modules.CHILDREN], _Children):
+            vars(module)[modules.CHILDREN] = dict(watched)
+
+    def _changed(self, added: Iterable[nn.Module | None] | None = None) -> None:
+        if (parent := self._parent()) is not None:
+            for application in _applications_of(parent):
+                application.children_changed(parent, list(parent.children()) if added is None else added)
+
+    def __setitem__(self, name: str, module: nn.Module | None) -> None:
+        is_same = name in self and self[name] is module
+        super().__setitem__(name, module)
+        if not is_same:
+            self._changed([module])
+
+    def __del__(self) -> None:
+        self._changed()  # it has been replaced, as `del` on a Sequential does
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+def _telling(name: str) -> Callable[..., object]:
+    def change(children: _Children, *args: object, **kwargs: object) -> object:
+        result = getattr(dict, name)(children, *args, **kwargs)
+        children._changed()
+        return result
+
+    return change
+
+
+for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
+    setattr(_Children, _name, _telling(_name))

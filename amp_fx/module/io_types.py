@@ -1,82 +1,89 @@
-"""`keep_io_types`: the dtypes that a model's outputs have in plain PyTorch."""
+"""`keep_io_types`: the dtypes that a model's outputs have in plain PyTorch.
+
+For a call that is one whole graph, a second capture with casting off tells them. For any other call, each output
+in the low dtype gets the model's own.
+"""
 
 import itertools
-import weakref
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor, nn
 
 from amp_fx.compat import graphs, tracers
-from amp_fx.policy import Rule
+from amp_fx.module.session import Dtypes, Session
 from amp_fx.policy.rulebook import Rulebook, default_policy
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime.weights import Showing, Weights
+from amp_fx.runtime.weights import WeightView
 from amp_fx.support import trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES
 
 if TYPE_CHECKING:
     from amp_fx.capture.dynamo.captured import Captured
-    from amp_fx.module.program import Program
-
-Dtypes = list[torch.dtype] | None
 
 
-class IoTypes:
-    """A second capture, with casting off, tells them. Graphs that differ only in sizes share its answer."""
-
-    def __init__(self, program: "Program") -> None:
-        self._program = program
-        self._of_graph: weakref.WeakKeyDictionary[Captured, Dtypes] = weakref.WeakKeyDictionary()
-        self._of_outline: dict[object, Dtypes] = {}
-
-    def captured(self, batch: Batch) -> Dtypes:
-        """The dtypes for this call, if it is one graph."""
-        program, device = self._program, self._program.settings.device
-        rulebook = Rulebook(device, default_policy(device, quiet=True))
-        plain = Settings(rulebook=rulebook, dtype=program.settings.dtype, enabled=False)
-        with program.weights.showing(Showing.ORIGINAL):
-            found = program.variant(weights=Weights(program.model), settings=plain).whole_graph(batch)
-        result = found and found.lowered.signature.result
-        return result.dtypes if result else None
-
-    def of_graph(self, graph: "Captured", batch: Batch) -> Dtypes:
-        """The dtypes for the calls that `graph` serves, of which `batch` is one."""
-        if graph not in self._of_graph:
-            if (outline := _outline(graph)) not in self._of_outline:
-                if not tracers.may_capture():
-                    return None
-                self._of_outline[outline] = self.captured(batch)
-            self._of_graph[graph] = self._of_outline[outline]
-        return self._of_graph[graph]
-
-    def restored(self, result: object, batch: Batch, wanted: Dtypes = None) -> object:
-        """`result` in the dtypes `wanted`. Where they are unknown, what is in the low dtype gets the model's own."""
-        if not self._program.settings.keep_io_types:
-            return result
-        given = trees.dtypes(result)
-        if wanted is None or len(wanted) != len(given):
-            low, own = self._low_dtype(), self._own_dtype(batch)
-            wanted = [own if each == low else each for each in given]
+def restored(session: Session, result: object, batch: Batch, module: nn.Module, graph: "Captured | None") -> object:
+    """`result`, which `module` has given for `batch`, in the dtypes that the caller is to get."""
+    settings = session.settings
+    if settings.keep_io_types is None and torch.is_autocast_enabled(settings.autocast[0]) and not session.exporting:
+        return result
+    wanted = session.exporting.io_dtypes if session.exporting else None
+    if graph is not None and module is session.model:
+        wanted = of_graph(session, graph, batch)
+    given = trees.dtypes(result)
+    if wanted is not None and len(wanted) == len(given):
         remaining = iter(wanted)
         return trees.map_tensors(result, lambda tensor: tensor.to(next(remaining)))
+    if (low := _low_dtype(session)) not in given:
+        return result
+    own = _own_dtype(session, module, batch)
 
-    def _low_dtype(self) -> torch.dtype | None:
-        """That of a call which is made now, if anything is cast."""
-        settings = self._program.settings
-        follows = settings.enabled is None
-        is_on = torch.is_autocast_enabled(settings.device) if follows else settings.enabled
-        if not (is_on or any(each.rule is Rule.LOWER for each in settings.rulebook.policy.overrides)):
-            return None
-        return torch.get_autocast_dtype(settings.device) if follows else settings.dtype
+    def restore(tensor: Tensor) -> Tensor:  # a method may hand out a weight, which must stay itself
+        return tensor.to(own) if tensor.dtype == low and not isinstance(tensor, nn.Parameter) else tensor
 
-    def _own_dtype(self, batch: Batch) -> torch.dtype:
-        """float32, unless all floating weights and arguments have one 16-bit dtype."""
-        frozen = self._program.weights.by_name()
-        weights = (frozen.get(name, each).dtype for name, each in self._program.model.named_parameters())
-        dtypes = (each for each in itertools.chain(weights, trees.dtypes(batch.tensors())) if each.is_floating_point)
-        first = next(dtypes, torch.float32)
-        return first if first in LOW_DTYPES and all(each == first for each in dtypes) else torch.float32
+    return trees.map_tensors(result, restore)
+
+
+def captured(session: Session, batch: Batch) -> Dtypes:
+    """The dtypes for a call of the model, if it is one graph."""
+    device = session.settings.device
+    rulebook = Rulebook(device, default_policy(device, quiet=True))
+    plain = Settings(rulebook=rulebook, dtype=session.settings.dtype, enabled=False)
+    with session.weights_in(WeightView.ORIGINAL):
+        found = session.succeeded_by(session.model, plain).whole_graph(batch)
+    result = found and found.lowered.signature.result
+    return result.dtypes if result else None
+
+
+def of_graph(session: Session, graph: "Captured", batch: Batch) -> Dtypes:
+    """The dtypes for the calls that `graph` serves. Graphs that differ only in sizes share one answer."""
+    if graph.io_dtypes is None:
+        if (outline := _outline(graph)) not in session.io_dtypes:
+            if not tracers.may_capture():
+                return None
+            session.io_dtypes[outline] = captured(session, batch)
+        graph.io_dtypes = session.io_dtypes[outline] or []
+    return graph.io_dtypes
+
+
+def _low_dtype(session: Session) -> torch.dtype | None:
+    """The low dtype of a call that is made now, if anything is cast."""
+    device, dtype, enabled = session.settings.autocast
+    is_on = torch.is_autocast_enabled(device) if enabled is None else enabled
+    if not (is_on or session.has_lowered_modules):
+        return None
+    return torch.get_autocast_dtype(device) if enabled is None else dtype
+
+
+def _own_dtype(session: Session, module: nn.Module, batch: Batch) -> torch.dtype:
+    """float32, unless all floating weights and arguments have one 16-bit dtype."""
+    frozen, has_weights = session.frozen_weights, next(module.parameters(), None) is not None
+    named = module.named_parameters() if has_weights else itertools.islice(session.model.named_parameters(), 1)
+    weights = (frozen.get(name, weight).dtype for name, weight in named)
+    dtypes = (dtype for dtype in itertools.chain(weights, trees.dtypes(batch.tensors())) if dtype.is_floating_point)
+    first = next(dtypes, torch.float32)
+    return first if first in LOW_DTYPES and all(dtype == first for dtype in dtypes) else torch.float32
 
 
 def _outline(graph: "Captured") -> object:

@@ -6,20 +6,18 @@ import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, exports, graphs, modules, tracers
-from amp_fx.module import methods, storage
-from amp_fx.module.links import application_of
+from amp_fx.module import call, storage, views
 from amp_fx.module.models import Function
-from amp_fx.module.program import Program
-from amp_fx.module.routes import Route
-from amp_fx.module.transformation import Transformation
+from amp_fx.module.session import Session
 from amp_fx.passes.standalone import HOLDER
-from amp_fx.runtime.weights import Showing
+from amp_fx.runtime import wrappers
+from amp_fx.runtime.weights import WeightView
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import dtype_name
@@ -32,17 +30,19 @@ _CONTAINER_METHODS = ("__len__", "__iter__", "__contains__", "__getitem__", "__s
 class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     """A `GraphModule` that is called like the model, and shares its submodules, tensors and attributes."""
 
-    def __init__(self, inside: Transformation) -> None:
+    _page_of: ClassVar[Callable[["MixedModule"], str]]  # what a notebook shows, which `report` fills in
+
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        program, model, own = inside.program, inside.program.model, vars(self)
+        model, own = session.model, vars(self)
         own.update({name: getattr(model, name) for name in modules.SHARED_STATE})
-        own["_amp_fx"] = inside
+        own["_amp_fx"] = session
         del own["training"]
         cls = type(self)  # each GraphModule has a class of its own
         cls.__name__ = cls.__qualname__ = type(model).__name__
         is_special = isinstance(model, Function | fx.GraphModule | torch.jit.ScriptModule)
         own["_amp_fx_class"] = cls if is_special else None
-        cls.forward = _forward_like(program.forward)  # type: ignore[method-assign]
+        cls.forward = _forward_like(session.forward)  # type: ignore[method-assign]
         for name in modules.SHARED_STATE:  # the model may rebind them, as `del` on a Sequential does
             setattr(cls, name, _shared(name))
         for name in _CONTAINER_METHODS:  # Python looks these up on the class, past `__getattr__`
@@ -70,15 +70,15 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     @property
     def graph(self) -> fx.Graph:
         """The main graph captured so far. Edit it and call `recompile()`, as with any `GraphModule`."""
-        if self._amp_fx.edited is None and exports.is_caller():
+        if self._amp_fx.edit is None and exports.is_caller():
             return exports.graph_that_calls(self)  # so that it is traced for the inputs that export was given
-        graph = self._amp_fx.view().graph
+        graph = views.main(self._amp_fx).graph
         graph.owning_module = self
         return graph
 
     @graph.setter
     def graph(self, graph: fx.Graph) -> None:
-        self._amp_fx.view().graph = graph
+        views.main(self._amp_fx).graph = graph
         self.recompile()
 
     @property
@@ -88,7 +88,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     def recompile(self) -> fx.graph.PythonCode:
         """Make calls run `graph` as it is now."""
-        return self._amp_fx.adopt_edits().graph.python_code("self")
+        return views.adopt_edits(self._amp_fx).graph.python_code("self")
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write `graph` as Python source, with what it reads."""
@@ -106,25 +106,26 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     # The model
 
     def _owner(self) -> nn.Module:
-        return self._amp_fx.program.model
+        return self._amp_fx.model
 
     def _change(self, change: Callable[[], object], convert: Callable[[Tensor], Tensor] | None = None) -> Any:
-        if not self._amp_fx.program.weights.is_trainable:
-            self._amp_fx.views.forget()
-        return self._amp_fx.program.weights.changed_by(change, convert)
+        if (frozen := self._amp_fx.frozen) is None:
+            return change()
+        self._amp_fx.forget_views()
+        return frozen.changed_by(change, convert)
 
     def _readable(self, tensor: Tensor) -> Tensor:
-        return self._amp_fx.program.weights.readable(tensor)
+        return tensor if self._amp_fx.frozen is None else self._amp_fx.frozen.readable(tensor)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and not self._amp_fx.program.weights.is_trainable:
+        if mode and self._amp_fx.frozen is not None:
             raise AmpFxError("A frozen module cannot be trained. Train the module that it was frozen from.")
         self._owner().train(mode)
         return self
 
     def compile(self, *args: object, **kwargs: object) -> None:
         """Compile in place. Unlike `torch.compile(mixed)`, this also reaches methods such as `generate`."""
-        self._amp_fx.compile(tracers.compiler_for(*args, **kwargs))
+        self._amp_fx.compiler = tracers.compiler_for(*args, **kwargs)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         self._owner().apply(fn)
@@ -140,14 +141,14 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     @functools.partial(dispatcher.untraced, callees=False)
     def __getattr__(self, name: str) -> Any:
-        inside: Transformation | None = vars(self).get("_amp_fx")
-        if inside is None or name.startswith("__"):
+        session: Session | None = vars(self).get("_amp_fx")
+        if session is None or name.startswith("__"):
             raise AttributeError(name)
         if name in ("graph", "code", HOLDER):  # for the first two, this raises what the property has raised
-            return inside.view().holder
-        model = inside.program.model
+            return views.main(session).holder
+        model = session.model
         value = copies.original(getattr(model, name))
-        return _in_mixed_precision(self, name, value) if methods.is_method(value, model) else value
+        return _in_mixed_precision(self, name, value) if _is_method(value, model) else value
 
     def __setattr__(self, name: str, value: object) -> None:
         is_own_method = getattr(value, "__self__", None) is self  # the model must not come to refer to this module
@@ -165,58 +166,50 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     # Copies
 
     def __reduce__(self) -> tuple[object, ...]:
-        return restore, (storage.state_of(self._amp_fx) | {"hooks": modules.own_hooks(self)},)
+        return restore, (storage.state_of(self._amp_fx) | {"model": self._owner(), "hooks": modules.own_hooks(self)},)
 
     def __copy__(self) -> "MixedModule":
-        return with_program(self, self._amp_fx.program.variant())
+        return module_for(self._amp_fx.derived(), like=self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MixedModule":
-        copied = twin(self, copy.deepcopy(self._owner(), memo))
+        copied = MixedModule(self._amp_fx.derived(copy.deepcopy(self._owner(), memo)))
         vars(copied).update(copy.deepcopy(modules.own_hooks(self), memo))
         return copied
 
     # Display
 
     def extra_repr(self) -> str:
-        settings, label = self._amp_fx.program.settings, self._amp_fx.program.weights.label
+        settings, label = self._amp_fx.settings, "mixed" if self._amp_fx.frozen is None else "frozen"
         return f"amp_fx: {label}, device={settings.device}, dtype={dtype_name(settings.dtype)}"
 
     def __str__(self) -> str:
         return repr(self) + (f"\n{self.code}" if hasattr(self, "graph") else "")
 
     def _repr_html_(self) -> str | None:
-        from amp_fx.report import explain  # the one import against the arrows: a notebook asks the module
-
-        return explain(self)._repr_html_() if hasattr(self, "graph") else None
+        return MixedModule._page_of(self) if hasattr(self, "graph") else None
 
 
-def inside_of(mixed: object) -> Transformation:
-    """The insides of a transformed module or an applied model, for the rest of amp_fx."""
+def session_of(mixed: object) -> Session:
+    """The session behind a transformed module or an applied model."""
     if isinstance(mixed, MixedModule):
         return mixed._amp_fx
-    if (application := application_of(mixed)) is None:
+    if (application := wrappers.owner_of(mixed)) is None:
         raise ArgumentError(f"mixed must come from amp_fx.transform, apply or freeze; got a {type(mixed).__name__}.")
     application.follow_changes()
-    return application.inside
+    return application.session
 
 
-def twin(mixed: nn.Module, model: nn.Module, route: Route | None = None) -> MixedModule:
-    """The same transformation of `model`, which is a copy of the model in `mixed`."""
-    return with_program(mixed, inside_of(mixed).program.for_copy(model), route)
-
-
-def with_program(mixed: nn.Module, program: Program, route: Route | None = None) -> MixedModule:
-    """A module that runs `program`, with the hooks and the edited graph of `mixed`."""
-    edited = inside_of(mixed).edited
-    made = MixedModule(Transformation(program, route, edited.view if edited else None))
-    if isinstance(mixed, MixedModule):  # the hooks of an applied model are the model's
-        vars(made).update({name: copy.copy(value) for name, value in modules.own_hooks(mixed).items()})
+def module_for(session: Session, *, like: nn.Module) -> MixedModule:
+    """A module that runs `session`, with the hooks that have been put on `like` itself."""
+    made = MixedModule(session)
+    if isinstance(like, MixedModule):  # the hooks of an applied model are the model's
+        vars(made).update({name: copy.copy(value) for name, value in modules.own_hooks(like).items()})
     return made
 
 
 def restore(state: dict[str, Any]) -> MixedModule:
     """Unpickle a module."""
-    mixed = MixedModule(storage.from_state(state))
+    mixed = MixedModule(storage.session_from(state, state["model"]))
     vars(mixed).update(state["hooks"])
     return mixed
 
@@ -240,7 +233,7 @@ def _forward_like(function: Callable[..., object]) -> Callable[..., object]:
     def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             tracers.break_here("a transformed module captures its own graphs; compile it by itself")
-        return self._amp_fx.call(args, kwargs, tracers.users_compiler())
+        return call.call(self._amp_fx, args, kwargs, tracers.users_compiler())
 
     if (signature := modules.signature_of(function)) is not None:
         name = "self_" if "self" in signature.parameters else "self"
@@ -249,19 +242,26 @@ def _forward_like(function: Callable[..., object]) -> Callable[..., object]:
     return dispatcher.untraced(forward, callees=False)
 
 
-def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., object]) -> Callable[..., object]:
-    inside: Transformation = mixed._amp_fx
+def _is_method(value: object, model: nn.Module) -> bool:
+    """Also true of static and class methods, and of functions that were put on the instance."""
+    if inspect.ismethod(value):
+        return value.__self__ is model or value.__self__ is type(model)
+    return inspect.isfunction(value) or isinstance(value, functools.partial)
 
-    def overridden(*args: object, **kwargs: object) -> object:
-        """Looked up during the call, when the policy's wrapper is in place."""
-        return vars(inside.program.model).get(name, method)(*args, **kwargs)
+
+def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., object]) -> Callable[..., object]:
+    session: Session = mixed._amp_fx
+
+    def in_its_region(*args: object, **kwargs: object) -> object:
+        """Looked up during the call, when any wrapper is in place."""
+        return vars(session.model).get(name, method)(*args, **kwargs)
 
     @functools.wraps(method)
-    def call(*args: object, **kwargs: object) -> object:
-        if name.startswith(_SAVING) and not inside.program.weights.is_trainable:
-            with inside.program.weights.showing(Showing.STORED):
+    def run(*args: object, **kwargs: object) -> object:
+        if name.startswith(_SAVING) and session.frozen is not None:
+            with session.weights_in(WeightView.STORED):
                 return method(*args, **kwargs)
-        result = inside.call_method(overridden, Batch(args, kwargs))
-        return mixed if result is inside.program.model else result
+        result = call.call_method(session, name, in_its_region, Batch(args, kwargs))
+        return mixed if result is session.model else result
 
-    return dispatcher.untraced(call)
+    return dispatcher.untraced(run)

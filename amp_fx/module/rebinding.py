@@ -6,7 +6,7 @@ from torch import nn
 
 from amp_fx.compat import modules
 from amp_fx.module.applied import Application
-from amp_fx.module.mixed import MixedModule, inside_of
+from amp_fx.module.mixed import MixedModule, session_of
 
 
 @functools.cache
@@ -18,11 +18,11 @@ def allow() -> None:
 def _assigned(parent: nn.Module, name: str, value: nn.Module | None) -> None:
     if not isinstance(value, MixedModule) or not callable(getattr(type(parent), name, None)):
         return
-    inside = inside_of(value)
+    session = session_of(value)
     modules.drop_next_registration(parent, value)
-    if inside.program.model is not parent:
+    if session.model is not parent:
         vars(parent)[name] = value
         return
-    if inside.program.own_forward is not None:  # the assignment has already removed it
-        vars(parent)[name] = inside.program.own_forward
-    Application(inside, only=name)
+    if session.own_forward is not None:  # the assignment has already removed it
+        vars(parent)[name] = session.own_forward
+    Application(session, only=name)

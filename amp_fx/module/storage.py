@@ -3,61 +3,60 @@
 Graphs are captured again after loading. Only one that the user has edited is stored.
 """
 
+import contextlib
+import dataclasses
+import re
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs
-from amp_fx.module.program import Program
-from amp_fx.module.transformation import Transformation
+from amp_fx.module import views
+from amp_fx.module.session import Session
 from amp_fx.passes.standalone import View
 from amp_fx.policy import Policy, files
 from amp_fx.policy.policy import document_of
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.policy.settings import Settings
+from amp_fx.policy.settings import Options, Settings
 from amp_fx.runtime.frozen_weights import FrozenWeights
-from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 
-FORMAT = 1
+FORMAT = 2
 
 
-def state_of(inside: Transformation) -> dict[str, object]:
-    """The state to pickle."""
-    return settings_of(inside) | {"model": inside.program.model}
-
-
-def settings_of(inside: Transformation) -> dict[str, object]:
-    """The same without the model."""
-    program, settings, view = inside.program, inside.program.settings, inside.edited and inside.edited.view
-    example = program.example and program.example.map(copies.blank)
+def state_of(session: Session) -> dict[str, object]:
+    """What is pickled beside the model."""
+    settings, edit = session.settings, session.edit
+    example = session.example and session.example.map(copies.blank)
     return {
         "format": FORMAT,
-        "method": program.method,
+        "method": session.method,
         "device": settings.device,
+        "dtype": settings.dtype,
         "policy": files.render(document_of(settings.rulebook.policy)),
-        "options": (settings.dtype, settings.enabled, settings.keep_io_types, settings.fullgraph),
-        "more options": {name: getattr(settings, name) for name in ("dynamic", "capture", "recompute")},
+        "options": {field.name: getattr(settings, field.name) for field in dataclasses.fields(Options)},
         "example": example and (example.args, example.kwargs),
-        "frozen": program.weights.pickled(),
-        "edit": view and (_records(view.graph), view.holder, view.can_run, view.code, view.modes),
+        "frozen": session.frozen and session.frozen.state(),
+        "edit": edit and (_records(edit.graph), edit.holder, edit.can_run, edit.code, edit.modes, edit.aliases),
     }
 
 
-def from_state(state: dict[str, Any]) -> Transformation:
-    """The opposite of `state_of`."""
-    if state["format"] > FORMAT:
-        raise AmpFxError(
-            f"This module was saved in format {state['format']}, and this amp_fx reads {FORMAT}. Upgrade amp_fx."
-        )
-    weights = FrozenWeights(state["model"], *state["frozen"]) if state["frozen"] else Weights(state["model"])
-    rulebook, (dtype, *flags) = Rulebook(state["device"], Policy(files.parse(state["policy"]))), state["options"]
-    settings = Settings(*flags, **state.get("more options", {}), rulebook=rulebook, dtype=dtype)
+def session_from(state: dict[str, Any], model: torch.nn.Module) -> Session:
+    """The session that `state_of` describes, in this format or an earlier one."""
+    if (version := state["format"]) > FORMAT:
+        raise AmpFxError(f"This module was saved in format {version}, and this amp_fx reads {FORMAT}. Upgrade amp_fx.")
+    state = _from_format_1(state) if version == 1 else state
+    rulebook = Rulebook(state["device"], Policy(files.parse(state["policy"])))
+    settings = Settings(**state["options"], rulebook=rulebook, dtype=state["dtype"])
     example = state["example"] and Batch(*state["example"]).map(Tensor.contiguous)
-    edit = state["edit"] and View(_graph(state["edit"][0]), *state["edit"][1:])
-    return Transformation(Program(weights, settings, state["method"], example), edit=edit)
+    session = Session(
+        model, settings, state["method"], example, state["frozen"] and FrozenWeights(model, *state["frozen"])
+    )
+    session.edit = state["edit"] and View(_graph(state["edit"][0]), *state["edit"][1:]).adopted()
+    return _with_edit_rebased(session) if version == 1 else session
 
 
 def _records(graph: fx.Graph) -> list[tuple[object, ...]]:
@@ -73,11 +72,58 @@ def _records(graph: fx.Graph) -> list[tuple[object, ...]]:
 
 
 def _graph(records: list[tuple[Any, ...]]) -> fx.Graph:
-    graph, nodes = fx.Graph(), {}
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
     for name, op, target, arguments in records:
-        args, kwargs = fx.node.map_aggregate(
-            arguments, lambda each: nodes[min(each)] if isinstance(each, set) else each
-        )  # type: ignore[misc]
+        given: Any = fx.node.map_aggregate(
+            arguments, lambda value: nodes[min(value)] if isinstance(value, set) else value
+        )
         function: Any = dispatcher.find_op(min(target)) if isinstance(target, set) else target
-        nodes[name] = graph.create_node(op, function, args, kwargs, name)
+        nodes[name] = graph.create_node(op, function, given[0], given[1], name)
     return graph
+
+
+# Migration from format 1
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Its modules ran graphs unless they said otherwise, and go on doing so."""
+    dtype, *flags = state["options"]
+    options = dict(zip(("enabled", "keep_io_types", "fullgraph"), flags, strict=True))
+    return state | {"dtype": dtype, "options": {"capture": True} | options | state.get("more options", {})}
+
+
+def _with_edit_rebased(session: Session) -> Session:
+    """An edit holds for the graph that it was made to, which in format 1 may differ from today's in two ways.
+
+    1. It took the path that libraries take when they are traced, as `fullgraph=True` does today.
+    2. It kept casts to float32 and straight back.
+
+    So the example is captured, and each graph that makes the same calls apart from casts counts as the same.
+    """
+    if session.edit is None or session.edit.modes is not None or session.example is None:
+        return session
+    stored, example = _calls_in(session.edit.code), session.example
+    for candidate in (session, session.derived(settings=dataclasses.replace(session.settings, fullgraph=True))):
+        assert candidate.edit is not None
+        for grad in (True, False):
+            with contextlib.suppress(AmpFxError), torch.inference_mode(False), torch.set_grad_enabled(grad):
+                if (found := candidate.whole_graph(example)) and _calls_in(
+                    code := views.of(candidate, found).code
+                ) == stored:
+                    candidate.edit.aliases.append(code)
+        if candidate.edit.aliases:
+            return candidate
+    return session
+
+
+def _calls_in(code: str) -> list[str]:
+    """The statements of a graph that are no casts and no reads of weights, without the names of their nodes."""
+    statements = re.findall(r"^ +(\w+) = (.+?)(?:;  .*)?$", code, re.MULTILINE)
+    names = {name for name, _ in statements}
+    plain = (
+        re.sub(r"(?<![.\w])\w+", lambda word: "_" if word[0] in names else word[0], value) for _, value in statements
+    )
+    is_cast = re.compile(
+        r"\w+\.(to\((dtype = )?torch\.\w+|float\(|half\(|bfloat16\(|view_as\(_)\)|amp_fx_runtime_casts_.*|.*\bself\b.*"
+    )
+    return [value for value in plain if not is_cast.fullmatch(value)]

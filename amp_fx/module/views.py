@@ -1,122 +1,168 @@
-"""The graphs that a transformed module shows."""
+"""The graphs that a module shows, which are built when they are first asked for, and the one that the user edits."""
 
 import inspect
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from amp_fx.capture import symbolic
-from amp_fx.capture.breaks import Break, TraceFailure
+from amp_fx.capture.breaks import Break
 from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
-from amp_fx.module import routes
-from amp_fx.module.program import Program
+from amp_fx.module import examples, io_types
+from amp_fx.module.session import Session
 from amp_fx.passes import standalone
 from amp_fx.passes.lower import Lowered
 from amp_fx.passes.signature import Attribute
-from amp_fx.passes.standalone import View
+from amp_fx.passes.standalone import HOLDER, View
 from amp_fx.runtime import eager
-from amp_fx.runtime.weights import Showing, Weights
+from amp_fx.runtime.weights import WeightView
 from amp_fx.support import copies
+from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError, first_line
 
 if TYPE_CHECKING:
     from amp_fx.capture.dynamo.captured import Captured
 
 
-class GraphViews:
-    """Builds graphs to look at, when they are first asked for."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._views: dict[Captured, View] = {}
-        self._symbolic: tuple[View, Lowered] | None = None
-        self._copy: Program | None = None
-        self._epoch = program.epoch
-        self.shown: list[View] = []  # any of which the user may have changed
-
-    def forget(self) -> None:
-        """Drop the views, whose constants are out of date."""
-        self._views, self._symbolic = {}, None
-
-    def main(self) -> View:
-        """The first graph that covers a whole call; else the largest; else a symbolic one."""
-        program = self._source()
-        found = program.graphs
-        if not found and program.breaks:
-            raise NoGraphError(f"No part of the model could be captured: {program.breaks[0].reason}.")
-        if found:
-            whole = (each for each in found if each.is_whole and not each.root)
-            view = self.of(next(whole, None) or max(found, key=lambda each: len(each.lowered.graph.nodes)), program)
-        else:
-            view = self.symbolic()[0]
-        if not any(view is each for each in self.shown):
-            self.shown.append(view)
-        return view
-
-    def everything(self) -> tuple[list[Lowered], list[Break]]:
-        """All the graphs and graph breaks so far, for a report."""
-        program = self._source()
-        if not program.graphs and not program.breaks:
-            return [self.symbolic()[1]], []
-        return [each.lowered for each in program.graphs], program.breaks
-
-    def of(self, captured: "Captured", program: Program) -> View:
-        """The view of one of the graphs of `program`."""
-        if captured not in self._views:
-            example = program.example if program.settings.keep_io_types else None
-            self._views[captured] = standalone.build(
-                captured.lowered,
-                modules.positional_names(program.forward),
-                _constants(captured.lowered, program.weights),
-                program.io_types.captured(example) if example else None,
-            )
-        return self._views[captured]
-
-    def symbolic(self) -> tuple[View, Lowered]:
-        """The graph that can be had without inputs."""
-        if self._symbolic is None:
-            try:
-                self._symbolic = _trace(self._program)
-            except AmpFxError:
-                raise
-            except Exception as error:
-                raise NoGraphError(
-                    f"There is no graph yet, since this model cannot be traced without inputs ({first_line(error)}). "
-                    "Call the module once, or give transform example_inputs or example_kwargs."
-                ) from error
-        return self._symbolic
-
-    def _source(self) -> Program:
-        """The program whose graphs are shown. Graph breaks take a real run, which is made on a copy."""
-        program, example = self._program, self._program.example
-        program.follow_edits()
-        if self._epoch != program.epoch:
-            self._epoch, self._copy = program.epoch, None
-            self.forget()
-        if program.graphs or example is None:
-            return program
-        if self._copy is None and isinstance(program.preview(example), TraceFailure):
-            self._copy = routes.run_on_copy(program, example)
-        return self._copy or program
+def main(session: Session) -> View:
+    """The edited graph; else the first that covers a whole call; else the largest; else a symbolic one."""
+    if session.edit is not None:
+        return session.edit
+    source = _source(session)
+    if found := source.graphs:
+        whole = (graph for graph in found if graph.is_whole and not graph.root)
+        view = of(source, next(whole, None) or max(found, key=lambda graph: len(graph.lowered.graph.nodes)))
+    elif source.breaks:
+        raise NoGraphError(f"No part of the model could be captured: {source.breaks[0].reason}.")
+    else:
+        view = without_inputs(session)[0]
+    if not any(view is known for known in session.shown.handed_out):
+        session.shown.handed_out.append(view)
+    return view
 
 
-def _constants(lowered: Lowered, weights: Weights) -> list[object] | None:
+def everything(session: Session) -> tuple[list[Lowered], list[Break]]:
+    """All the graphs and graph breaks so far, for a report."""
+    source = _source(session)
+    if not source.graphs and not source.breaks:
+        return [without_inputs(session)[1]], []
+    return [graph.lowered for graph in source.graphs], source.breaks
+
+
+def of(session: Session, captured: "Captured") -> View:
+    """The view of one of the session's graphs."""
+    built = session.shown.views
+    if captured not in built:
+        example = session.example if session.settings.keep_io_types is not False and not session.is_applied else None
+        names, dtypes = (
+            modules.positional_names(session.forward),
+            io_types.captured(session, example) if example else None,
+        )
+        built[captured] = standalone.build(captured.lowered, names, _constants(session, captured.lowered), dtypes)
+    return built[captured]
+
+
+def without_inputs(session: Session) -> tuple[View, Lowered]:
+    """The graph of a symbolic trace."""
+    if session.shown.symbolic is None:
+        try:
+            session.shown.symbolic = _trace(session)
+        except AmpFxError:
+            raise
+        except Exception as error:
+            raise NoGraphError(
+                f"There is no graph yet, since this model cannot be traced without inputs ({first_line(error)}). "
+                "Call the module once, or give transform example_inputs or example_kwargs."
+            ) from error
+    return session.shown.symbolic
+
+
+def _source(session: Session) -> Session:
+    """The session whose graphs are shown. Calls that ran with no graph are captured now."""
+    session.follow_edits()
+    has_run_as_graphs = session.graphs and not session.seen
+    if session.shown.survey is None and not has_run_as_graphs:
+        session.shown.survey = examples.survey(session)
+    return session if has_run_as_graphs else session.shown.survey or session
+
+
+def _constants(session: Session, lowered: Lowered) -> list[object] | None:
     """A folded graph's constants. One that is simply a stored weight goes by its name."""
-    origins = [each.origin for each in lowered.signature.inputs]
-    if lowered.folding is None or any(origins[place] is None for place in lowered.folding.recipe.places):
+    origins, folding = [given.origin for given in lowered.signature.inputs], lowered.folding
+    if folding is None or session.frozen is None or any(origins[place] is None for place in folding.recipe.places):
         return None
-    with weights.showing(Showing.ORIGINAL), dispatcher.without_casting(), tensors.no_modes():
+    with session.weights_in(WeightView.ORIGINAL), dispatcher.without_casting(), tensors.no_modes():
         inputs = [
-            graphs.attribute(weights.model, each.name) if isinstance(each, Attribute) else getattr(each, "value", None)
-            for each in origins
+            graphs.attribute(session.model, origin.name)
+            if isinstance(origin, Attribute)
+            else getattr(origin, "value", None)
+            for origin in origins
         ]
-        values = map(copies.original, weights.constants(lowered.folding.recipe, inputs))
-    names = {id(each.stored): Attribute(each.name) for each in weights.by_name().values()}
+        values = map(copies.original, session.frozen.constants(folding.recipe, inputs))
+    names = {id(weight.stored): Attribute(weight.name) for weight in session.frozen_weights.values()}
     return [names.get(id(value), value) for value in values]
 
 
-def _trace(program: Program) -> tuple[View, Lowered]:
-    scratch = program.variant(weights=Weights(symbolic.scratch_copy(program.model)))
+def _trace(session: Session) -> tuple[View, Lowered]:
+    scratch = session.succeeded_by(symbolic.scratch_copy(session.model))
     running = scratch.running(previewing=True, handler=eager.under_tracer)
     with copies.same_randomness(), tracers.cuda_regions_as_written(), running:
-        signature, widens = inspect.signature(program.forward), program.settings.keep_io_types
-        lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, program.weights, widens)
-    return View(lowered.graph, holder, can_run=True, modes=modules.training_flags(program.model)), lowered
+        signature, widens = inspect.signature(session.forward), bool(session.settings.keep_io_types)
+        lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, session.frozen_weights, widens)
+    return View(lowered.graph, holder, can_run=True, modes=modules.training_flags(session.model)), lowered
+
+
+# Edits
+
+
+def adopt_edits(session: Session) -> View:
+    """Let calls run the last graph that was shown and then changed. Returns what is shown now."""
+    changed = [view for view in (*session.shown.handed_out, main(session)) if view.is_changed]
+    session.edit = changed[-1].adopted() if changed else None
+    return main(session)
+
+
+def run_edited(session: Session, batch: Batch) -> object:
+    """Run the edited graph, provided that the one that it came from holds for the call."""
+    assert session.edit is not None and session.edit.forward is not None
+    arguments = edited_arguments(session, batch)
+    with session.running(WeightView.STORED, has_graphs=True), dispatcher.without_casting():
+        return session.edit.forward(_Owner(session.model, session.edit.holder), *arguments)
+
+
+def edited_arguments(session: Session, batch: Batch) -> list[object]:
+    """The inputs of the edited graph for this call."""
+    assert session.edit is not None
+    if session.edit.modes is None:
+        with tensors.no_modes():
+            found = session.whole_graph(batch) if session.edit.can_run else None
+        holds = found is not None and session.edit.began_as(of(session, found))
+        passed = [*batch.args, *batch.kwargs.values()]
+    else:  # a symbolic graph has no guards
+        named = inspect.signature(session.forward).bind(*batch.args, **batch.kwargs).arguments
+        passed = list(named.values())
+        holds = (
+            list(named) == [node.target for node in session.edit.graph.find_nodes(op="placeholder")]
+            and all(value is not None for value in passed)
+            and session.settings.state() == session.settings.state(previewing=True)
+            and session.edit.modes == modules.training_flags(session.model)
+        )
+    if not holds:
+        raise AmpFxError(
+            "This module's graph was edited, and it does not hold for this call: the inputs, the mode or the "
+            "model differ from those captured, or the model needs Python around its graph. "
+            "Transform the model again with such inputs, and repeat the edit."
+        )
+    return passed
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """What the `get_attr` and `call_module` nodes of an edited graph read."""
+
+    _amp_fx_model: nn.Module
+    _amp_fx_holder: nn.Module
+
+    def __getattr__(self, name: str) -> object:
+        return self._amp_fx_holder if name == HOLDER else getattr(self._amp_fx_model, name)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import fx, nn
 
+from amp_fx.capture import flat_graphs
 from amp_fx.compat import graphs
-from amp_fx.runtime import flat_graphs
 from amp_fx.support.threads import PerThread
 
 Visit = Callable[[str, object], None]  # takes the path of a module, and its inputs or its outputs

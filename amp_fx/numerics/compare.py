@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
-from amp_fx.module.mixed import MixedModule, inside_of, twin
+from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import boundaries, sandbox, statistics
 from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
@@ -44,10 +44,10 @@ def compare(
         >>> found.bit_equal, found.error < 0.02
         (True, True)
     """
-    program = inside_of(mixed).program
+    session = session_of(mixed)
     if isinstance(model, MixedModule):
         raise ArgumentError("model must be the original model. The transformed one is the second argument.")
-    if loss_fn is not None and not program.weights.is_trainable:
+    if loss_fn is not None and session.frozen is not None:
         raise ArgumentError("loss_fn needs gradients, which a frozen module lacks. Compare the unfrozen one.")
     comparer = _Comparer(model, mixed, loss_fn)
     total = len(batches) if hasattr(batches, "__len__") else None  # type: ignore[arg-type]
@@ -59,18 +59,18 @@ def compare(
     if not comparer.ran_low:
         source.warn(
             "Nothing ran in low precision, so this compares fp32 with itself. "
-            f"Are the tensors on {program.settings.device}, and is casting enabled?"
+            f"Are the tensors on {session.settings.device}, and is casting enabled?"
         )
     return Comparison(
-        program.settings.dtype,
+        session.settings.dtype,
         comparer.bit_equal,
         list(comparer.measures.values()),
         comparer.first_non_finite,
         comparer.batch_errors,
         max(comparer.converted_errors, default=None),
-        program.settings.device,
-        has_policy=not program.settings.rulebook.is_native,
-        is_flat=program.can_be_edited,
+        session.settings.device,
+        has_policy=not session.settings.rulebook.is_native,
+        is_flat=session.is_flat,
         changed_integers=(comparer.changed_integers, comparer.integers),
     )
 
@@ -78,12 +78,15 @@ def compare(
 class _Comparer:
     def __init__(self, model: Model, mixed: nn.Module, loss_fn: Callable[..., Tensor] | None) -> None:
         root, method = as_module(model)
-        original = inside_of(mixed).program
+        original = session_of(mixed)
         self._reference = Sandbox(root, loss_fn)
         self._ours = self._reference if original.model is root else Sandbox(original.model, loss_fn)
         self._model = self._reference.model if method is None else getattr(self._reference.model, method)
-        self._mixed = twin(mixed, self._ours.model)
-        self._program = inside_of(self._mixed).program
+        settings = dataclasses.replace(original.settings, keep_io_types=bool(original.settings.keep_io_types))
+        if original.is_applied and not settings.asks_for_graphs:
+            settings = dataclasses.replace(settings, capture=False)
+        self._session = original.derived(self._ours.model, settings)
+        self._mixed = module_for(self._session, like=mixed)
         self.measures: dict[tuple[str, str], Measure] = {}
         self.first_non_finite: dict[str, str] = {}
         self.bit_equal, self.ran_low = True, False
@@ -103,9 +106,9 @@ class _Comparer:
             autocast = self._reference.run(self._model, sample, self._eager_autocast())
         except RuntimeError:  # a policy can mend a model that plain autocast cannot run
             autocast = None
-        state = self._program.settings.state(previewing=True)
+        state = self._session.settings.state(previewing=True)
         ours = self._ours.run(
-            self._mixed, sample, state.installed() if self._program.settings.enabled is None else None
+            self._mixed, sample, state.installed() if self._session.settings.enabled is None else None
         )
         self.bit_equal &= autocast is not None and trees.same_bits(
             ours.outputs | ours.gradients, autocast.outputs | autocast.gradients
@@ -127,12 +130,12 @@ class _Comparer:
         self.ran_low |= not trees.same_bits(ours.outputs, fp32.outputs)
 
     def _eagerly(self, *args: object, **kwargs: object) -> object:
-        with self._program.running(previewing=True), self._program.weights.readable_by_python():
-            return self._program.target(*args, **kwargs)
+        with self._session.running(previewing=True):
+            return self._session.target(*args, **kwargs)
 
     def _add(self, kind: str, name: str, actual: Tensor, expected: Tensor) -> None:
         direction = "backward" if kind in (GRADIENT, MODULE_GRADIENT) else "forward"
-        measure = self.measures.setdefault((kind, name), Measure(name, kind, self._program.settings.dtype))
+        measure = self.measures.setdefault((kind, name), Measure(name, kind, self._session.settings.dtype))
         self.ran_low |= actual.dtype in LOW_DTYPES and actual.dtype != expected.dtype
         if measure.add(actual, expected):  # in an input, it arose in the code that called the module
             self.first_non_finite.setdefault(direction, name.rpartition(".")[0] if kind == INPUT else name)
@@ -149,7 +152,7 @@ class _Comparer:
         """Measure `model.to(dtype)`, unless that has failed before."""
         if self._converted is None:
             return
-        dtype, method = self._program.settings.dtype, self._method
+        dtype, method = self._session.settings.dtype, self._method
         batch = sample.batch.map(lambda each: each.to(dtype) if each.dtype == torch.float32 else each)
         try:
             with State.current().off().installed():
@@ -162,7 +165,7 @@ class _Comparer:
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
-        with self._program.settings.block(previewing=True), modules.no_fast_path.applied():
+        with self._session.settings.block(previewing=True), modules.no_fast_path.applied():
             yield
 
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from amp_fx.module.mixed import MixedModule
-from amp_fx.module.program import Program
-from amp_fx.module.routes import Eager
-from amp_fx.module.transformation import Transformation
+from amp_fx.module.session import Session
 from amp_fx.numerics import statistics
 from amp_fx.numerics.ranges import Findings, Poisoned, RangeWatch
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
@@ -19,7 +17,6 @@ from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import eager
-from amp_fx.runtime.weights import Weights
 from amp_fx.support import copies, devices, magnitudes
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
@@ -61,7 +58,7 @@ class Trials:
 
     def score(self, policy: Policy, *, validate: bool = True) -> Score:
         """How far `policy` is from fp32."""
-        mixed = MixedModule(Transformation(self._program(policy), Eager()))
+        mixed = MixedModule(self._session(policy))
         takes_results = self._validate_fn is not None and positional_count(self._validate_fn) >= 2
         score = Score(0.0, worst=self._samples[0])
         for sample in self._samples:
@@ -85,13 +82,13 @@ class Trials:
 
     def watch(self, policy: Policy, headroom: float) -> Findings:
         """The sites that run in low precision, and the faults of the first batch that has any."""
-        findings, program = Findings(), self._program(policy)
+        findings, session = Findings(), self._session(policy)
         for sample in self._samples:
             watch = RangeWatch(self.model, self._settings.dtype, headroom, findings)
 
             def call(*args: object, watch: RangeWatch = watch, **kwargs: object) -> object:
-                with program.running(handler=eager.follow_policy), watch.watching():
-                    return program.target(*args, **kwargs)
+                with session.running(handler=eager.follow_policy), watch.watching():
+                    return session.target(*args, **kwargs)
 
             try:
                 self._sandbox.run(call, sample)
@@ -121,7 +118,7 @@ class Trials:
 
     def captured_error(self, policy: Policy, sample: Sample) -> float:
         """The error of one batch through `transform`'s graphs."""
-        mixed = MixedModule(Transformation(self._program(policy)))
+        mixed = MixedModule(self._session(policy, capture=True))
         return _error(self._sandbox.run(mixed, sample), self._reference(sample))
 
     def _validates(self, *arguments: object) -> bool:
@@ -131,9 +128,9 @@ class Trials:
             raise ArgumentError(f"validate_fn must return True or False; got a {type(verdict).__name__}.")
         return bool(verdict)
 
-    def _program(self, policy: Policy) -> Program:
-        settings = replace(self._settings, rulebook=Rulebook(self._settings.device, policy))
-        return Program(Weights(self.model), settings, self._method)
+    def _session(self, policy: Policy, *, capture: bool = False) -> Session:
+        settings = replace(self._settings, rulebook=Rulebook(self._settings.device, policy), capture=capture)
+        return Session(self.model, settings, self._method)
 
     def _reference(self, sample: Sample) -> Outcome:
         target = self.model if self._method is None else getattr(self.model, self._method)

@@ -19,11 +19,10 @@ from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import sandbox, statistics
 from amp_fx.numerics.ranges import Fault, Site, Usage
 from amp_fx.numerics.trials import Score, Trials
-from amp_fx.policy import Policy
+from amp_fx.policy import Policy, selection
 from amp_fx.policy.overrides import literal_pattern
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import settings_for
-from amp_fx.runtime import module_regions
 from amp_fx.support import copies, source
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError
@@ -126,7 +125,7 @@ class _Search:
     ) -> None:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress
-        self._classes = module_regions.classes_in(trials.model)
+        self._classes = selection.classes_in(trials.model)
         self._sites: dict[Site, Usage] = {}
         self._chosen: dict[Site, str] = {}  # with the evidence
         self._guesses: list[Site] = []

@@ -46,6 +46,18 @@ class Traced:
 
 
 @dataclass(frozen=True)
+class Target:
+    """What a graph is lowered for, and which frozen weights it reads."""
+
+    form: Form
+    stored: Mapping[fx.Node, Weight] = field(default_factory=dict)  # for a graph that keeps no constants
+    constant_inputs: Collection[int] | None = None  # for one that does: the inputs that stay the same in every call
+    rounded_inputs: Mapping[int, Weight] = field(default_factory=dict)  # those of them that are stored compact
+    recomputes: bool = False  # cheap values are made again in backward, and not kept
+    needs_one_dtype: bool = False  # each operator must get all its operands in one dtype, as ONNX asks
+
+
+@dataclass(frozen=True)
 class Lowered:
     """A graph whose casts are nodes. Each call in it has its value, and its decision: see `marks`."""
 
@@ -92,32 +104,9 @@ class Lowered:
             raise AmpFxError(f"{because}, but {decision.operator} is {decision.reason}.{source.of_node(node).suffix}")
 
 
-def lower(
-    traced: Traced,
-    rulebook: Rulebook,
-    form: Form,
-    *,
-    stored: Mapping[fx.Node, Weight] | None = None,
-    constant_inputs: Collection[int] | None = None,
-    rounded_inputs: Mapping[int, Weight] | None = None,
-    recomputes: bool = False,
-    keeps_round_trips: bool = False,
-    needs_one_dtype: bool = False,
-) -> Lowered:
-    """Make the casts of `rulebook` explicit in a traced graph.
-
-    Args:
-        traced: the graph.
-        rulebook: the policy, on its device.
-        form: what the result is for.
-        stored: the nodes that read these frozen weights, and no others, for a graph that keeps no constants.
-        constant_inputs: the places of the inputs that stay the same from call to call, for one that does.
-        rounded_inputs: the weights among those that are stored compact.
-        recomputes: whether cheap values are made again in backward, and not kept.
-        keeps_round_trips: whether casts to float32 and straight back stay.
-        needs_one_dtype: whether each operator must get all its operands in one dtype, as ONNX asks.
-    """
-    graph, owner, stored = traced.graph, traced.owner, stored or {}
+def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
+    """Make the casts of `rulebook` explicit in a traced graph."""
+    graph, owner, form = traced.graph, traced.owner, target.form
 
     def own_nodes() -> list[fx.Node]:
         return [node for node in graph.nodes if node not in traced.before]
@@ -125,19 +114,19 @@ def lower(
     planner = plan_by_name if form is Form.SYMBOLIC else plan
     planned = planner.plan(own_nodes(), owner, traced.site, rulebook)
     rewrite.rewrite(planned, owner, rulebook, form)
-    if not keeps_round_trips and form not in (Form.SYMBOLIC, Form.EXPORTED):  # these lack values, or outputs
+    if form not in (Form.SYMBOLIC, Form.EXPORTED):  # these lack values, or outputs
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
-    for node, weight in stored.items():
+    for node, weight in target.stored.items():
         if not _widen_if_needed(node, weight, form):
             narrow.read_as_stored(node, weight)
     inputs = graph.find_nodes(op="placeholder")
-    for place, weight in (rounded_inputs or {}).items():
+    for place, weight in target.rounded_inputs.items():
         _widen_if_needed(inputs[place], weight, form)
-    folding = None if constant_inputs is None else fold.fold(graph, constant_inputs)
+    folding = None if target.constant_inputs is None else fold.fold(graph, target.constant_inputs)
     needs_grad = planned.any(lambda each: each.site.grad)
-    if recomputes and needs_grad and folding is None and form.runs_as_python:
+    if target.recomputes and needs_grad and folding is None and form.runs_as_python:
         recompute.mark(graph)
-    if needs_one_dtype:
+    if target.needs_one_dtype:
         one_dtype.unify_dtypes(own_nodes())
     return Lowered(graph, owner, traced.signature, traced.site, planned.regions.final, needs_grad, folding)
 

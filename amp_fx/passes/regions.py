@@ -15,7 +15,7 @@ from torch import fx
 
 from amp_fx.compat import graphs
 from amp_fx.compat.state import State
-from amp_fx.runtime import module_regions
+from amp_fx.runtime.regions import overrides_at
 from amp_fx.support import devices, source
 from amp_fx.support.errors import AmpFxError
 
@@ -67,7 +67,7 @@ def resolve(nodes: Iterable[fx.Node], site: Site) -> Regions:
         if target is graphs.EXIT_AUTOCAST or target in _STATE_CHANGES:
             markers.append(node)
         else:
-            overrides = tuple(dict.fromkeys((*inherited, *module_regions.overrides_at(node))))
+            overrides = tuple(dict.fromkeys((*inherited, *overrides_at(node))))
             sites[node] = site if overrides == site.overrides else replace(site, overrides=overrides)
     if entered:
         raise _unbalanced("is entered and never left", entered[-1][0])

@@ -20,9 +20,9 @@ _WORTH_SHARING = 2048
 class Form(enum.Enum):
     """What a rewritten graph is for, which limits the nodes that it can use."""
 
-    ALONE = enum.auto()  # it is the whole call
-    PART = enum.auto()  # other graphs or Python in the same call may use the same weights
-    REPEATED = enum.auto()  # it is one of many calls that a method makes, with the same weights
+    WHOLE_CALL = enum.auto()  # nothing else in the call uses its weights
+    FRAGMENT = enum.auto()  # other graphs or Python in the same call may use the same weights
+    METHOD_STEP = enum.auto()  # it is one of many calls in a method or an autocast block, with the same weights
     SYMBOLIC = enum.auto()  # it was traced without inputs, and is the whole call
     COMPILED = enum.auto()  # another compiler takes it next
     EXPORTED = enum.auto()  # aten operators alone, with their values
@@ -35,7 +35,7 @@ class Form(enum.Enum):
     @property
     def shares_weights(self) -> bool:
         """Whether the gradients of its weights may also come from elsewhere in the call."""
-        return self in (Form.PART, Form.REPEATED)
+        return self in (Form.FRAGMENT, Form.METHOD_STEP)
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Caster:
         if earlier is None:
             earlier = self._weights[key] = self._remember(self.convert(source, conversion), source, grad)
         needs_history = grad and (self._form.shares_weights or not earlier.has_gradient)
-        if needs_history or is_doubtful or self._form is Form.REPEATED or cast.sharing is Sharing.TRACKED_WEIGHT:
+        if needs_history or is_doubtful or self._form is Form.METHOD_STEP or cast.sharing is Sharing.TRACKED_WEIGHT:
             graphs.retarget(earlier.node, runtime.cast_weight)
         return self.convert(source, conversion, runtime.cast_weight) if is_doubtful else earlier.node
 

@@ -3,7 +3,8 @@
 import ast
 import functools
 import keyword
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class View:
     can_run: bool  # in place of the model
     code: str = ""  # as it was before any edit, without its checks
     modes: list[bool] | None = None  # for a symbolic graph, the training flags that it was traced with
+    aliases: list[str] = field(default_factory=list)  # the code of the same graph as a later release captures it
+    forward: Callable[..., object] | None = None  # what calls run, once an edit is adopted
 
     def __post_init__(self) -> None:
         self.code = self.code or self._current_code()
@@ -39,7 +42,16 @@ class View:
 
     def began_as(self, other: "View") -> bool:
         """Whether the two were one graph before any edit. The names of nodes follow those of the model's variables."""
-        return _without_names(self.code) == _without_names(other.code)
+        return _without_names(other.code) in map(_without_names, (self.code, *self.aliases))
+
+    def adopted(self) -> "View":
+        """Make `forward` run the graph as it is now. It has no checks, since guards may find that other sizes fit."""
+        self.forward = graphs.generate(checks.without_checks(self.graph))[1]
+        return self
+
+    def copy(self) -> "View":
+        """An adopted edit that can be changed without this one."""
+        return replace(self, graph=graphs.copy_of(self.graph)).adopted()
 
     def _current_code(self) -> str:
         return checks.without_checks(self.graph).python_code("self").src

@@ -38,17 +38,30 @@ class Rulebook:
     def __reduce__(self) -> tuple[type, tuple[str, Policy]]:
         return Rulebook, (self.device, self.policy)
 
-    @property
+    @functools.cached_property
     def is_native(self) -> bool:
         """Whether eager autocast alone would do what this rulebook asks."""
         return self.policy == _own_policy(self.device)
 
     @functools.cached_property
+    def has_native_table(self) -> bool:
+        """Whether autocast itself follows the table, so that only overrides are left to us."""
+        return Policy(replace(document_of(self.policy), overrides=())) == _own_policy(self.device)
+
+    @functools.cached_property
     def needs_only_autocast(self) -> bool:
         """Whether it asks for no more than regions around modules, so that no operator has to be intercepted."""
-        document = document_of(self.policy)
-        is_own_table = Policy(replace(document, overrides=())) == _own_policy(self.device)
-        return is_own_table and not any(each.ops for each in document.overrides)
+        return self.has_native_table and not any(override.ops for override in self.policy.overrides)
+
+    @functools.cached_property
+    def overrides_operators_everywhere(self) -> bool:
+        """Whether an override of operators holds outside any module that it names."""
+        return any(not override.selects_modules for override in self.policy.overrides)
+
+    def disabling_override(self, scope: Scope) -> Override | None:
+        """The innermost override of whole modules in `scope`, if it turns casting off."""
+        whole = [self.policy.overrides[index] for index in scope if not self.policy.overrides[index].ops]
+        return whole[-1] if whole and whole[-1].rule is not Rule.LOWER else None
 
     def overrides_operators(self, scope: Scope) -> bool:
         """Whether any override of `scope` is one of operators."""
@@ -71,10 +84,18 @@ class Rulebook:
     def watched(self) -> list[str]:
         """The dispatcher names of all the operators that may get a verdict, or that may hide one."""
         document = document_of(self.policy)
-        named = [*_rows(document), *(name for each in document.overrides for name in each.ops)]
         devices = {self.device, "cpu", "cuda", mirrored_device(document) or "cpu"}
         registered = [name for device in devices for name in dispatcher.autocast_op_names(device)]
-        return [*(each for name in named for each in operators.dispatcher_names(name)), *registered]
+        return [
+            *(found for name in _rows(document) for found in operators.dispatcher_names(name)),
+            *registered,
+            *self.overridden(),
+        ]
+
+    def overridden(self) -> list[str]:
+        """The dispatcher names of the operators that overrides name."""
+        names = (name for override in self.policy.overrides for name in override.ops)
+        return [found for name in names for found in operators.dispatcher_names(name)]
 
     def idle_overrides(self) -> list[Override]:
         """The overrides of PyTorch's own operators that no call so far has come under."""

@@ -111,7 +111,7 @@ def effect_of(rule: Rule, call: Invocation, device: str, low: torch.dtype) -> Ef
         case Demand.FP32_RESULT:
             if (overload := dtype_overload(call.op)) is None:
                 return CastOperands(torch.float32)
-            first = next(call.tensors(), None)
+            first = next(iter(call.tensors()), None)
             if is_eligible(first, device) and first.dtype != torch.float32 and call.named().get("dtype") is None:
                 return CallInstead(with_fp32_result(call, overload))
             return None

@@ -1,5 +1,6 @@
 """The checked arguments of `transform`."""
 
+import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
@@ -20,19 +21,25 @@ class Options:
     """The keywords of `transform` that are flags."""
 
     enabled: bool | None = True
-    keep_io_types: bool = False
+    keep_io_types: bool | None = False  # None: for a caller who is outside any autocast block
     fullgraph: bool = False
     dynamic: bool | None = None
-    capture: bool = True
+    capture: bool | None = None
     recompute: bool = False
+
+    @functools.cached_property
+    def asks_for_graphs(self) -> bool:
+        """Whether applied models, and the modules that methods call, run as graphs too."""
+        is_implied = self.recompute or self.fullgraph or self.dynamic is not None
+        return is_implied if self.capture is None else self.capture
 
     def check(self) -> None:
         """Raise for a value that is no flag, and for flags that contradict each other."""
-        for name, flag in vars(self).items():
-            if not isinstance(flag, bool) and not (flag is None and name in ("enabled", "dynamic")):
+        for name, flag in dataclasses.asdict(self).items():
+            if not isinstance(flag, bool) and not (flag is None and name not in ("fullgraph", "recompute")):
                 raise ArgumentError(f"{name} must be True or False; got {flag!r}.")
         for name in ("fullgraph", "recompute"):
-            if getattr(self, name) and not self.capture:
+            if getattr(self, name) and self.capture is False:
                 raise ArgumentError(
                     f"capture=False runs with no graph, which {name}=True needs. Leave one of them out."
                 )
@@ -44,28 +51,28 @@ class Settings(Options):
 
     rulebook: Rulebook
     dtype: torch.dtype
-    as_in_format_1: bool = False  # capture the graphs that the edits in such pickles were made to
 
-    @property
+    @functools.cached_property
     def device(self) -> str:
         """The type of device whose tensors are cast."""
         return self.rulebook.device
 
     def block(self, *, previewing: bool = False) -> Block:
         """The autocast block in which the model starts. A preview for `enabled=None` shows the casts."""
-        device, dtype, enabled = self._block
+        device, dtype, enabled = self.autocast
         if previewing and enabled is None and not torch.is_autocast_enabled(device):
             enabled = True
         return Block(device, dtype, enabled)
 
     @functools.cached_property
-    def _block(self) -> tuple[str, torch.dtype, bool | None]:
+    def autocast(self) -> tuple[str, torch.dtype, bool | None]:
+        """The device, the dtype and the flag of that block."""
         if torch.amp.is_autocast_available(self.device):
             return self.device, self.dtype, self.enabled
         return "cpu", torch.bfloat16, False
 
     def state(self, *, previewing: bool = False) -> State:
-        """The state inside that block."""
+        """The autocast state in which the model starts."""
         with self.block(previewing=previewing):
             return State.current()
 
@@ -93,7 +100,7 @@ def settings_for(
             "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
             "Pass the unscripted model, or leave policy out."
         )
-    return Settings(rulebook=rulebook, dtype=dtype, **vars(options))
+    return Settings(rulebook=rulebook, dtype=dtype, **dataclasses.asdict(options))
 
 
 def tensors_of(model: nn.Module, example: Batch | None) -> list[torch.Tensor]:

@@ -10,7 +10,8 @@ from typing import Any
 from tabulate import tabulate
 from torch import fx
 
-from amp_fx.module.mixed import inside_of
+from amp_fx.module import views
+from amp_fx.module.mixed import MixedModule, session_of
 from amp_fx.report import diagram, page, steps
 from amp_fx.report.steps import Row, Step
 from amp_fx.report.totals import Totals
@@ -119,15 +120,18 @@ class Report:
 
 
 def explain(mixed: fx.GraphModule) -> Report:
-    """Report every decision in the graphs that `mixed` has captured so far.
+    """Report every decision in the graphs of `mixed`. Calls that ran with no graph are captured now.
 
     Example:
         >>> mixed = amp_fx.transform(torch.nn.Linear(4, 2), "cpu", example_inputs=torch.randn(3, 4))
         >>> [(row.operator, row.rule, row.reason) for row in amp_fx.explain(mixed)]
         [('linear', 'lower', 'cpu table')]
     """
-    inside = inside_of(mixed)
-    program, settings = inside.program, inside.program.settings
-    notes = ["frozen"] * (not program.weights.is_trainable) + ["before the graph was edited"] * bool(inside.edited)
-    title = ", ".join([f"{type(program.model).__name__} in {dtype_name(settings.dtype)} on {settings.device}", *notes])
-    return Report(title, steps.read(*inside.views.everything()))
+    session = session_of(mixed)
+    settings, notes = session.settings, {"frozen": session.frozen, "before the graph was edited": session.edit}
+    subject = f"{type(session.model).__name__} in {dtype_name(settings.dtype)} on {settings.device}"
+    title = ", ".join([subject, *(note for note, holds in notes.items() if holds)])
+    return Report(title, steps.read(*views.everything(session)))
+
+
+MixedModule._page_of = lambda mixed: explain(mixed)._repr_html_()

@@ -31,28 +31,40 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     call = None if torch.compiler.is_dynamo_compiling() else context.active.value
     if call is None or not weight.requires_grad or torch.is_inference_mode_enabled():
         return weight.to(dtype)
-    # As at every decoding step but the first. What frozen weights store needs no grad, and so is not found here.
-    if (made := call.casts.made(weight, dtype)) is not None:
+    if (made := call.casts.made(weight, dtype)) is not None:  # as at every decoding step but the first
         return made
     return call.casts.get(weight, dtype) if context.is_cached_by_autocast(weight) else weight.to(dtype)
 
 
 def forget_weight_casts() -> None:
     """Stands for the author's `torch.clear_autocast_cache()`."""
-    if not torch.compiler.is_dynamo_compiling() and (call := context.active.value) is not None:
-        call.casts.forget()
+    if not torch.compiler.is_dynamo_compiling():
+        _clear_caches()
 
 
 @patch("torch:clear_autocast_cache")
-def clearing_ours_too(clear: Callable[[], None]) -> Callable[[], None]:
-    """Python outside a graph must be able to drop our casts of weights too."""
+def clearing_ours_too(_original: object) -> Callable[[], None]:
+    """Python between graphs must be able to drop our casts of weights too."""
     return _clear_caches
 
 
 @dispatcher.untraced
 def _clear_caches() -> None:
     state.clear_cache()
-    forget_weight_casts()
+    if not torch.compiler.is_dynamo_compiling() and (call := context.active.value) is not None:
+        call.casts.forget()
+
+
+@patch("torch.optim:Optimizer._optimizer_step_code")
+def cleared_by_optimizers(after_step: Callable[[object], None]) -> Callable[[object], None]:
+    """A method that trains is one autocast block, in which the model would go on using its first weights."""
+
+    def stepped(optimizer: object) -> None:
+        after_step(optimizer)
+        if context.active.value is not None:
+            _clear_caches()
+
+    return stepped
 
 
 class _Recast(torch.autograd.Function):
@@ -96,6 +108,7 @@ def widened(inputs: Tree, device: str) -> Tree:
     def widen(leaf: object) -> object:
         if isinstance(leaf, fx.Proxy):
             return cast(leaf, torch.float32, device)
-        return leaf.float() if is_eligible(leaf, device) and leaf.dtype != torch.float32 else leaf
+        return leaf.float() if is_eligible(leaf, device) and leaf.dtype != torch.float32 else None
 
-    return trees.mapped(inputs, widen, opens_registered=False)
+    made = trees.changed(inputs, widen, opens_registered=False)
+    return inputs if made is None else made

@@ -1,20 +1,25 @@
-"""What the dispatcher's kernel needs to know of the call that is running on its thread."""
+"""The call of a model that is running on this thread."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, tensors
+from amp_fx.compat import dispatcher, state, tensors, tracers
 from amp_fx.compat.state import State
 from amp_fx.policy.rulebook import Rulebook, Scope
+from amp_fx.support.batches import Batch
 from amp_fx.support.invocation import Invocation
 from amp_fx.support.threads import PerThread
 
 PassOn = Callable[[bool], object]  # lets an intercepted call go on, with or without its own autocast kernel
 Handler = Callable[["Call", Invocation, PassOn], object]
+# Takes a module, its `forward`, the arguments, and the user's `torch.compile` if one is running.
+RunModule = Callable[[nn.Module, Callable[..., object], Batch, object], object]
+
+_VERSION = "amp_fx_version"  # on a cast in autocast's cache: that of its weight, when we first met it
 
 
 def is_cached_by_autocast(tensor: Tensor) -> bool:
@@ -23,28 +28,17 @@ def is_cached_by_autocast(tensor: Tensor) -> bool:
 
 
 class WeightCasts:
-    """Casts that are made once. Unlike autocast's cache, it notices when a weight is overwritten."""
+    """The casts of weights in one call. They are those of autocast's cache, unless a weight has been overwritten.
+
+    So graphs, our kernels and autocast share one cast of each weight, for as long as the outermost block lasts.
+    """
 
     def __init__(self) -> None:
         self._casts: dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]] = {}
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether every cast of `tensor` must come from here, as those of a frozen weight must."""
-        return False
-
-    def compact(self, tensor: Tensor) -> Tensor | None:
-        """The stored values of the compact weight that `tensor` stands in for."""
-        return None
-
     def forget(self) -> None:
         """Cast each weight again at its next use."""
         self._casts.clear()
-
-    def renew(self) -> None:
-        """After the weights were written to, bring the casts up to date where they are."""
-        for key, (weight, _, cast) in self._casts.items():
-            cast.detach().copy_(weight.detach())
-            self._casts[key] = (weight, tensors.version(weight), cast)
 
     def made(self, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
         """The cast of `weight` to `dtype`, if there is one and it is up to date."""
@@ -54,21 +48,40 @@ class WeightCasts:
     def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
         if (cast := self.made(weight, dtype)) is None:
-            # A cast that is made without grad must serve the uses that follow, with grad.
-            with torch.inference_mode(False), torch.enable_grad():
-                self._casts[id(weight), dtype] = (weight, tensors.version(weight), cast := weight.to(dtype))
+            cast = shared_cast(weight, dtype)
+            self._casts[id(weight), dtype] = (weight, tensors.version(weight), cast)
         return cast
+
+
+def shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The cast that autocast's cache has or gets, unless that cannot serve. It has a history even under `no_grad`."""
+    is_real = not (tensors.is_fake(weight) or tensors.in_func_transform() or tracers.traced_below_autocast())
+    is_in_block = bool(state.nesting()) and torch.is_autocast_cache_enabled()
+    with torch.enable_grad():
+        if not (is_real and is_in_block and torch.get_autocast_dtype(weight.device.type) == dtype):
+            return Tensor.to(weight, dtype)
+        cast, version = dispatcher.cached_cast(weight), tensors.version(weight)
+        if cast.dtype != dtype or not cast.requires_grad:  # another region has filled the cache
+            return Tensor.to(weight, dtype)
+    if vars(cast).setdefault(_VERSION, version) != version:
+        state.clear_cache()
+        return shared_cast(weight, dtype)
+    return cast
 
 
 @dataclass(slots=True)
 class Call:
-    """One call of a transformed model."""
+    """One call of a model in mixed precision."""
 
     rulebook: Rulebook
+    key: str = ""  # under which modules have the regions of this call
+    applications: tuple[str, ...] = ()  # the keys of the applied models whose modules are already in this call
+    install: Callable[[], AbstractContextManager[object]] | None = None  # puts the regions on the modules again
     casts: WeightCasts = field(default_factory=WeightCasts)
     scope: Scope = ()
     handler: Handler | None = None  # for tracers and observers, in place of simply following the policy
-    applications: tuple[int, ...] = ()  # the keys of the applied models whose modules are already in this call
+    run_step: RunModule | None = None  # for the modules that a method calls
+    run_compiled: RunModule | None = None  # for the modules that the model has given to `torch.compile`
 
 
 active: PerThread[Call] = PerThread()
@@ -102,26 +115,44 @@ class Together:
 
 
 class Running:
-    """Runs Python in `blocks`, which set autocast, and under the policy of `call`."""
+    """Runs Python in `blocks`, which set autocast, and under the policy of `call`.
 
-    __slots__ = ("_blocks", "_call", "_intercepts", "_outer")
+    Our kernels get only the operators that autocast would get wrong, unless a tracer needs to see `every_rule`.
+    """
 
-    def __init__(self, call: Call, blocks: Sequence[AbstractContextManager[object]], intercepts: bool = True) -> None:
-        self._call, self._blocks, self._intercepts = call, Together(blocks), intercepts
+    __slots__ = ("_blocks", "_call", "_every_rule", "_outer")
+
+    def __init__(self, call: Call, blocks: Sequence[AbstractContextManager[object]], every_rule: bool = False) -> None:
+        self._call, self._blocks, self._every_rule = call, Together(blocks), every_rule
 
     def __enter__(self) -> None:
+        call, rulebook = self._call, self._call.rulebook
+        every_rule = self._every_rule or call.handler is not None or not rulebook.has_native_table
+        overrides = rulebook.overrides_operators_everywhere or bool(
+            call.scope and rulebook.overrides_operators(call.scope)
+        )
         self._blocks.__enter__()
-        intercepted, bypassed = dispatcher.set_intercepting(self._intercepts), dispatcher.set_bypassing(False)
-        self._outer = active.value, torch.is_grad_enabled(), intercepted, bypassed
-        active.value = self._call
+        # Only a call sets these keys, so the outermost need not touch them unless it uses them.
+        is_needed = every_rule or overrides or active.value is not None
+        interception = _set_interception(every_rule, overrides, False) if is_needed else None
+        self._outer, active.value = (active.value, torch.is_grad_enabled(), interception), call
 
     def __exit__(self, error: object, *rest: object) -> None:
-        active.value, grad, intercepted, bypassed = self._outer
-        dispatcher.set_intercepting(intercepted)
-        dispatcher.set_bypassing(bypassed)
+        active.value, grad, interception = self._outer
+        if interception is not None:
+            _set_interception(*interception)
         if error is not None:
             torch.set_grad_enabled(grad)  # a graph has no `finally` around its no_grad blocks
         self._blocks.__exit__()
+
+
+def _set_interception(every_rule: bool, overrides: bool, bypass: bool) -> tuple[bool, bool, bool]:
+    """Returns the arguments that undo it."""
+    return (
+        dispatcher.set_intercepting(dispatcher.EVERY_RULE, every_rule),
+        dispatcher.set_intercepting(dispatcher.OVERRIDES, overrides),
+        dispatcher.set_bypassing(bypass),
+    )
 
 
 def running(call: Call, state: State) -> Running:

@@ -1,7 +1,7 @@
 """A policy applied as operators are called, the way autocast applies its own.
 
-Graphs do not need this. It is what lets Python see the policy's dtypes while a model is captured,
-and what keeps code that no graph holds, such as the loop of `generate`, under the same policy.
+Graphs do not need this. It lets Python see the policy's dtypes while a model is captured, and where there is no
+graph, it makes the calls for which the policy differs from autocast.
 """
 
 import dataclasses
@@ -13,32 +13,36 @@ from typing import NoReturn, assert_never
 import torch
 from torch import Tensor
 
-from amp_fx.compat import dispatcher, tensors
+from amp_fx.compat import dispatcher, tensors, tracers
 from amp_fx.compat.dispatcher import Keys, Op
 from amp_fx.compat.state import State
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook, Scope
 from amp_fx.policy.rules import CallInstead, CastOperands, Effect
-from amp_fx.runtime import context, module_regions
+from amp_fx.runtime import context, regions
 from amp_fx.runtime.context import Call, Handler, PassOn
+from amp_fx.runtime.weights import StandIn
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.invocation import Invocation
 
-_EMBEDDING = torch.ops.aten.embedding.default  # which Python between graphs may call on a weight that is stored compact
 
-
-def watch(rulebook: Rulebook) -> None:
-    """Make sure that every operator that `rulebook` cares about is intercepted."""
-    dispatcher.casts_right_to_left()
-    dispatcher.intercept(rulebook.watched() + operators.suspects() + [_EMBEDDING.name()], _kernel)
+def watch(rulebook: Rulebook, *, every_rule: bool = True) -> None:
+    """Register our kernel for the operators that `rulebook` overrides, and if need be for all that it cares about."""
+    if overridden := rulebook.overridden():
+        dispatcher.intercept(dispatcher.OVERRIDES, overridden, _kernel)
+    if every_rule or not rulebook.has_native_table:
+        dispatcher.intercept(dispatcher.EVERY_RULE, rulebook.watched() + operators.suspects(), _kernel)
 
 
 def device_of(invocation: Invocation) -> str | None:
     """The device whose region governs a call. A CPU scalar beside a GPU tensor does not count."""
-    devices = {tensor.device.type for tensor in invocation.tensors() if tensor.is_floating_point()}
-    found = next(iter(devices - {"cpu"} or devices), None)
-    return found if found and torch.amp.is_autocast_available(found) else None
+    found = None
+    for tensor in invocation.tensors():
+        if tensor.is_floating_point() and not tensor.is_cpu:
+            return tensor.device.type if torch.amp.is_autocast_available(tensor.device.type) else None
+        found = "cpu" if tensor.is_floating_point() else found
+    return found
 
 
 def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[Tensor, torch.dtype], Tensor]) -> object:
@@ -54,8 +58,8 @@ def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[T
                     lambda each: cast(each, dtype) if rules.is_eligible(each, device) and each.dtype != dtype else each
                 )
                 result = converted()
-                for own, copy in zip(invocation.updated_statistics(), converted.updated_statistics(), strict=True):
-                    if own is not copy:
+                for place, own in enumerate(invocation.updated_statistics()):
+                    if own is not (copy := converted.updated_statistics()[place]):
                         own.copy_(copy)
                 return result
             case _:
@@ -70,13 +74,12 @@ def _kernel(op: Op, keys: Keys, args: tuple[object, ...], kwargs: dict[str, obje
 
     if call is None:
         return pass_on(True)
-    if not any(map(Tensor.is_floating_point, invocation.tensors())):  # such as the token ids of `generate`
+    if call.handler is None:
+        return follow_policy(call, invocation, pass_on)
+    if not any(map(Tensor.is_floating_point, invocation.tensors())):  # such as token ids
         with dispatcher.without_interception():
             return invocation()
-    if op is _EMBEDDING and call.handler is None and (table := call.casts.compact(invocation.args[0])) is not None:
-        with dispatcher.without_casting():
-            return op(table, *args[1:], **kwargs).to(invocation.args[0].dtype)
-    return (call.handler or follow_policy)(call, invocation, pass_on)
+    return call.handler(call, invocation, pass_on)
 
 
 def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced: bool = False) -> object:
@@ -88,14 +91,16 @@ def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced
         return pass_on(verdict is not None)
     if rules.refuses(verdict.rule) and not traced:
         raise AmpFxError(rules.ban_message(dispatcher.packet_name(invocation.op)) + source.of_caller().suffix)
-    low, caches = (
-        torch.get_autocast_dtype(device),
-        torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled(),
-    )
+    low = torch.get_autocast_dtype(device)
 
     def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        shared = (caches and dtype == low and context.is_cached_by_autocast(tensor)) or call.casts.holds(tensor)
-        return call.casts.get(tensor, dtype) if shared else tensor.to(dtype)
+        if isinstance(tensor, StandIn) and tracers.traced_below_autocast():  # whose graph must hold the stored weight
+            return tensor.values_in(dtype)
+        caches = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        if not (dtype == low and caches and context.is_cached_by_autocast(tensor)):
+            return Tensor.to(tensor, dtype)
+        is_beside_autocast = call.rulebook.has_native_table and call.handler is None  # which alone hears of a clearing
+        return context.shared_cast(tensor, dtype) if is_beside_autocast else call.casts.get(tensor, dtype)
 
     return apply(rules.effect_of(verdict.rule, invocation, device, low), invocation, device, cast)
 
@@ -108,7 +113,7 @@ def under_dynamo(break_graph: Callable[[str], NoReturn]) -> Handler:
 
     def handle(call: Call, invocation: Invocation, pass_on: PassOn) -> object:
         op, device, name = invocation.op, _governing_device(invocation), dispatcher.packet_name(invocation.op)
-        call = Call(call.rulebook, scope=module_regions.overrides_at())  # casts of fake tensors must not be kept
+        call = Call(call.rulebook, scope=regions.overrides_at())  # casts of fake tensors must not be kept
         if device is not None and call.rulebook.verdict(op, device, call.scope) is None:
             if call.rulebook.hides_calls(op, device):
                 break_graph(hidden_reason(name))
@@ -126,9 +131,9 @@ def under_dynamo(break_graph: Callable[[str], NoReturn]) -> Handler:
 def _governing_device(invocation: Invocation) -> str | None:
     """The device of the call, if casting is on there. Autocast meets an operator only after vmap has taken it apart."""
     device = device_of(invocation)
-    if device is None or not torch.is_autocast_enabled(device) or any(map(tensors.is_batched, invocation.tensors())):
+    if device is None or not torch.is_autocast_enabled(device):
         return None
-    return device
+    return None if tensors.in_func_transform() and any(map(tensors.is_batched, invocation.tensors())) else device
 
 
 def hidden_reason(name: str) -> str:

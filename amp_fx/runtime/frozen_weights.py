@@ -1,28 +1,28 @@
 """The weights of a frozen module.
 
-A weight that graphs only ever cast is stored in that dtype alone. Python in the model must still see
-the original dtype (`x.to(self.weight.dtype)`), so during a call a stand-in takes its place:
-a tensor with the old metadata and no memory.
+A weight that is only ever cast is stored in that dtype alone. Python in the model must still see the original
+dtype (`x.to(self.weight.dtype)`), so during a call a `StandIn` takes its place.
 """
 
 import contextlib
 import functools
 import operator
 import threading
-import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import autograd, dispatcher, modules, switches, tensors, tracers
+from amp_fx.compat import autograd, dispatcher, modules, switches, tensors
 from amp_fx.compat.patching import Overlay
-from amp_fx.runtime.context import WeightCasts
-from amp_fx.runtime.weights import Originals, Outcome, Recipe, Showing, Weight, Weights, laid_out_like_a_cast
+from amp_fx.runtime.weights import TRACED_AS, Originals, Recipe, StandIn, Weight, WeightView
 from amp_fx.support import copies, source, trees
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +34,16 @@ class _Constants:
     evaluate: Callable[[], list[object]]
 
 
-class FrozenWeights(Weights, WeightCasts):
+class FrozenWeights:
     """Owns the tensors of `model`, and the casts and constants that are made from them."""
 
-    label = "frozen"
-    is_trainable = False
-
     def __init__(self, model: nn.Module, originals: Originals, is_narrowed: bool, rounded: Iterable[str] = ()) -> None:
-        Weights.__init__(self, model)
-        WeightCasts.__init__(self)
-        self.is_learning, self._originals = not is_narrowed, originals
-        self._rounded = set(rounded)
-        self._turns, self._widening = Turns(self._overlay), Turns[None](lambda _: self._widened())
-        self._shown = {each: self._turns.take(each) for each in Showing}
+        self.model, self._originals, self._rounded = model, originals, set(rounded)
+        self.is_narrowing_pending = not is_narrowed  # until calls have shown which precisions can be dropped
+        self._turns = Turns(self._overlay)
+        self._blocks = {view: self._turns.take(view) for view in WeightView}
         self._lock = threading.RLock()
+        self.by_name: dict[str, Weight] = {}
         self._refresh()
 
     @staticmethod
@@ -60,104 +56,104 @@ class FrozenWeights(Weights, WeightCasts):
             each.requires_grad_(False)
         return FrozenWeights(copy, originals, is_narrowed=False)
 
-    def for_copy(self, model: nn.Module) -> "FrozenWeights":
-        return FrozenWeights(model, *self.pickled())
-
-    def pickled(self) -> tuple[Originals, bool, set[str]]:
-        return self._originals, not self.is_learning, self._rounded
-
-    def by_name(self) -> Mapping[str, Weight]:
-        return self._named
+    def state(self) -> tuple[Originals, bool, set[str]]:
+        """The arguments beside the model, for a copy or a pickle."""
+        return self._originals, not self.is_narrowing_pending, self._rounded
 
     def _refresh(self) -> None:
         """Start again from the tensors that the model has now."""
-        self._casts.clear()
         self._constants: dict[object, _Constants] = {}
         self._latest: dict[Recipe, _Constants] = {}
         self._slots = [slot for slot in modules.tensor_slots(self.model) if slot[0] in self._originals]
+        needs = {name: weight.needs for name, weight in self.by_name.items()}
         self._weights: dict[int, Weight] = {}  # by the id of the stored tensor, or of a stand-in
-        self._named = {
+        self.by_name = {
             name: self._weights.setdefault(
-                id(holder[key]), Weight(name, holder[key], *self._originals[name], name in self._rounded)
+                id(holder[key]),
+                Weight(name, holder[key], *self._originals[name], name in self._rounded, needs.get(name, set())),
             )
             for name, holder, key in self._slots
         }
-        self._hollow: dict[int, Weight] = {}  # by the storage of a stand-in
-        self._wide: weakref.WeakKeyDictionary[torch.UntypedStorage, Weight] = weakref.WeakKeyDictionary()
-        self._overlays = {Showing.STORED: Overlay(())}
+        self._overlays = {WeightView.STORED: Overlay(())}
 
     # What the model's Python sees
 
-    def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
-        return self._shown[showing]
+    def swapped_in(self, view: WeightView) -> contextlib.AbstractContextManager[object]:
+        """A block in which the model has its weights in this view."""
+        return self._blocks[view]
 
-    def _overlay(self, showing: Showing) -> Overlay:
-        if showing not in self._overlays:
-            with torch.inference_mode(False), tensors.no_modes():
-                shown = {weight: self._stand_in(weight, showing) for weight in set(self._named.values())}
-            slots = [(holder, key, self._named[name]) for name, holder, key in self._slots]
-            entries = [(holder, key, weight.stored, shown[weight]) for holder, key, weight in slots]
-            self._overlays[showing] = Overlay(entry for entry in entries if entry[2] is not entry[3])
-        return self._overlays[showing]
+    def _overlay(self, view: WeightView) -> Overlay:
+        if view in self._overlays:
+            return self._overlays[view]
+        # Norms and their like hold no matrix and are seldom cast, so they are spared the cost of a `StandIn`.
+        with_matrix = {id(holder) for name, holder, _ in self._slots if self.by_name[name].stored.dim() > 1}
+        shown: dict[Weight, Tensor] = {}
+        entries = []
+        for name, holder, key in self._slots:
+            if (weight := self.by_name[name]) not in shown:
+                with torch.inference_mode(False):
+                    shown[weight] = self._shown(weight, view, id(holder) in with_matrix)
+            entries += [(holder, key, weight.stored, shown[weight])] if shown[weight] is not weight.stored else []
+        if view is WeightView.ORIGINAL:
+            self._overlays[view] = Overlay(entries)
+            self._weights |= {id(tensor): weight for weight, tensor in shown.items()}
+        return Overlay(entries)
 
-    def _stand_in(self, weight: Weight, showing: Showing) -> Tensor:
-        requires_grad, data = weight.requires_grad and showing is Showing.ORIGINAL, weight.stored.detach()
-        if weight.is_narrowed:
-            data = tensors.unreadable_like(data, weight.dtype, weight.loss)
-            self._hollow[tensors.storage_id(data)] = weight
-        elif not requires_grad:
-            return weight.stored
-        stand_in = copies.stand_in(weight.stored, copies.like(weight.stored, data, requires_grad))
-        self._weights[id(stand_in)] = weight
-        return stand_in
+    def _shown(self, weight: Weight, view: WeightView, is_likely_cast: bool) -> Tensor:
+        stored, is_original = weight.stored, view is WeightView.ORIGINAL
+        if weight.is_rounded and not is_original and weight.needs != {stored.dtype}:  # a tracer must see it widened
+            return copies.stand_in(stored, stored.to(weight.dtype))
+        requires_grad = weight.requires_grad and is_original
+        is_likely_cast &= is_original and weight.dtype == torch.float32 and type(stored) is nn.Parameter
+        if not (weight.is_narrowed or requires_grad or is_likely_cast):
+            return stored
+        with tensors.no_modes():
+            data = tensors.unreadable_like(stored, weight.dtype, weight.loss) if weight.is_narrowed else stored.detach()
+            shown = copies.like(stored, data, requires_grad)
+            if (weight.is_narrowed or is_likely_cast) and type(data) is Tensor:
+                # Autocast's casts of it are worth answering if they are kept, or tell what can be dropped.
+                is_cast = weight.needs - {None} or (self.is_narrowing_pending and not weight.needs)
+                plain = shown
+                shown = (
+                    StandIn.of(weight, plain, is_whole=True)
+                    if weight.is_narrowed or is_cast
+                    else copies.like(stored, data, requires_grad)
+                )
+                vars(shown)[TRACED_AS] = plain  # so that one graph holds before narrowing and after
+        return copies.stand_in(stored, shown)
 
     def rounded(self, tensor: Tensor) -> Weight | None:
+        """The weight that `tensor` stands in for, if it is stored compact."""
         weight = self._weights.get(id(tensor))
         return weight if weight and weight.is_rounded and weight.is_narrowed else None
 
-    def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
-        return self._widening.take(None) if self._rounded else contextlib.nullcontext()
-
-    def _widened(self) -> Overlay:
-        wide: dict[Weight, Tensor] = {}
-        entries = []
-        for _, holder, key in self._slots:
-            shown = holder[key]
-            if (weight := self.rounded(shown)) is not None and weight.needs != {weight.stored.dtype}:
-                with torch.inference_mode(False):
-                    values = wide[weight] if weight in wide else weight.stored.detach().to(weight.dtype)
-                    wide[weight] = copies.stand_in(
-                        weight.stored, copies.like(weight.stored, values, shown.requires_grad)
-                    )
-                    self._wide[wide[weight].untyped_storage()] = weight
-                entries.append((holder, key, shown, wide[weight]))
-        return Overlay(entries)
-
     def readable(self, tensor: Tensor) -> Tensor:
-        if (weight := self._weights.get(id(tensor))) is not None:
-            return weight.stored
-        narrowed = self._hollow.get(memory := tensors.storage_id(tensor))
-        if memory and self._wide and (rounded := self._wide.get(tensor.untyped_storage())) is not None:
-            return rounded.stored if copies.is_stand_in(tensor) else rounded.stored.detach()
-        return tensor if narrowed is None else narrowed.stored.detach()
+        """The values behind a tensor that was taken from the model, perhaps while another thread was calling it."""
+        original = copies.original(tensor)
+        return original.stored() if isinstance(original, StandIn) else original
 
-    def changed_by(self, change: Callable[[], Outcome], convert: Callable[[Tensor], Tensor] | None = None) -> Outcome:
+    def changed_by(self, change: Callable[[], Value], convert: Callable[[Tensor], Tensor] | None = None) -> Value:
+        """Load the tensors by `change`, or let it `convert` each of them."""
         held = map(self.readable, (*self.model.parameters(), *self.model.buffers()))
         if convert is not None and all(convert(each) is each for each in held):
             return self.model  # type: ignore[return-value]
-        with self._turns.take(Showing.STORED) as turn, self._lock:
-            if turn is not Showing.STORED:
+        with self._turns.take(WeightView.STORED) as turn, self._lock:
+            if turn is not WeightView.STORED:
                 raise AmpFxError("A frozen module cannot be converted or loaded from inside one of its own calls.")
             try:
                 return change()
             finally:
-                is_in_place = all(holder.get(key) is self._named[name].stored for name, holder, key in self._slots)
-                self.renew() if is_in_place and convert is None else self._refresh()
+                is_in_place = all(holder.get(key) is self.by_name[name].stored for name, holder, key in self._slots)
+                self._renew() if is_in_place and convert is None else self._refresh()
 
-    def renew(self) -> None:
-        """A CUDA graph holds the addresses of the casts and constants, and never asks for them again."""
+    def _renew(self) -> None:
+        """Update the casts and constants where they are, since a CUDA graph holds their addresses."""
         with torch.inference_mode(False), torch.no_grad(), dispatcher.without_casting():
-            super().renew()
+            for weight in set(self.by_name.values()):
+                weight.casts = {
+                    dtype: (tensors.version(weight.stored), cast.copy_(weight.stored))
+                    for dtype, (_, cast) in weight.casts.items()
+                }
             for found in {*self._constants.values(), *self._latest.values()}:
                 pairs = zip(*map(tensors.tensors_in, (found.values[1], found.evaluate())), strict=True)
                 for old, new in pairs:
@@ -168,10 +164,11 @@ class FrozenWeights(Weights, WeightCasts):
     # Gradients
 
     def needs_grad(self, inputs: Iterable[object]) -> bool:
+        """Whether autograd has anything to record, for a computation from `inputs` and these weights."""
         return any(isinstance(each, Tensor) and each.requires_grad and not self.holds(each) for each in inputs)
 
-    def finish(self, result: Outcome) -> Outcome:
-        """Without the history that leads only to stand-ins."""
+    def detached(self, result: Value) -> Value:
+        """`result` without its history, if that leads only to stand-ins."""
         recorded = (
             [each for each in trees.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
         )
@@ -179,43 +176,27 @@ class FrozenWeights(Weights, WeightCasts):
             return result
         return trees.map_tensors(result, Tensor.detach)
 
-    # Casts, for Python outside graphs and for recipes
-
-    def casts(self) -> WeightCasts:
-        return self
+    # Casts, for recipes
 
     def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._weights or tensors.storage_id(tensor) in self._hollow
+        """Whether `tensor` is one of these weights."""
+        return id(tensor) in self._weights
 
-    def compact(self, tensor: Tensor) -> Tensor | None:
-        weight = self.rounded(tensor)
-        return weight.stored if weight else None
-
-    def forget(self) -> None:
-        """Frozen weights stay as they are, and so do their casts."""
-
-    def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        own = self._weights.get(id(weight))
-        if (narrowed := own if own and own.is_narrowed else self._hollow.get(tensors.storage_id(weight))) is not None:
-            narrowed.require(dtype)
-            if dtype != narrowed.stored.dtype:  # of a compact weight
-                return narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset()).to(dtype)
-            if own is None:  # a view of a stand-in
-                view = narrowed.stored.as_strided(weight.shape, weight.stride(), weight.storage_offset())
-                return _tracked(laid_out_like_a_cast(view), weight.requires_grad and torch.is_grad_enabled())
-        elif own is None or dtype.itemsize > own.dtype.itemsize or tracers.traced_below_autocast():
-            return weight.to(dtype)  # a tracer must see the cast, and no weight is kept in more room
-        cast = own.stored if own.is_narrowed else super().get(own.stored, dtype)
-        return _tracked(cast, weight.requires_grad and not torch.is_inference_mode_enabled())
+    def get(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        """The one cast of a tensor that every graph uses."""
+        weight = self._weights.get(id(stored))
+        return stored.to(dtype) if weight is None else weight.cast(dtype)
 
     # Constants
 
     def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int]:
+        """Which of a graph's `inputs` to fold. Those at `lasting` are the same in each call."""
         others = {place for place in lasting if place in inputs and not inputs[place].requires_grad}
         return [place for place, each in inputs.items() if self.holds(each) or place in others]
 
     def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
-        if self.is_learning:
+        """Get ready to run a folded graph on these inputs. Casting must be off."""
+        if self.is_narrowing_pending:
             self._require(recipe, inputs)
         else:
             self.constants(recipe, inputs)
@@ -226,6 +207,7 @@ class FrozenWeights(Weights, WeightCasts):
                 weight.require(dtype)
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
+        """The constants of a folded graph, for these inputs."""
         given, found = [*map(inputs.__getitem__, recipe.places)], self._latest.get(recipe)
         if found is None or not all(map(operator.is_, given, found.inputs)):
             found = self._constants.get((recipe, *map(id, given)))  # one graph can serve several layers of one class
@@ -255,6 +237,7 @@ class FrozenWeights(Weights, WeightCasts):
         return found
 
     def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
+        """A graph reads these tensors, which the model does not hold."""
         if any(isinstance(each, nn.Parameter) and not self.holds(each) for each in read):
             source.warn(
                 "freeze could not copy parameters that the model reaches from outside, through a global or a closure. "
@@ -264,11 +247,15 @@ class FrozenWeights(Weights, WeightCasts):
     # Narrowing
 
     def narrow_if_idle(self) -> None:
-        with self._turns.take(Showing.STORED, wait=False) as turn, self._lock:
-            if turn is Showing.STORED and self.is_learning:
+        """Drop the precision that no call has needed, if one has read any weight and none is running."""
+        if not any(weight.needs - {None} for weight in self.by_name.values()):
+            return
+        with self._turns.take(WeightView.STORED, wait=False) as turn, self._lock:
+            if turn is WeightView.STORED and self.is_narrowing_pending:
                 self._replace(self._narrowed())
 
     def narrow_as_read(self) -> bool:
+        """Drop the precision that nothing has needed so far. Returns whether there was any."""
         values = self._narrowed()
         self._replace(values)
         return bool(values)
@@ -277,24 +264,25 @@ class FrozenWeights(Weights, WeightCasts):
         """The values for `separate`, of the weights that are stored compact. Those named in `whole` stay float32."""
         self._rounded |= names
         for name in whole:
-            self._named[name].needs.add(None)
+            self.by_name[name].needs.add(None)
         with torch.inference_mode(False):
-            return {each: each.stored.detach().to(dtype) for each in set(self._named.values()) if each.name in names}
+            return {each: each.stored.detach().to(dtype) for each in set(self.by_name.values()) if each.name in names}
 
     def separate(self, values: dict[Weight, Tensor], *, narrow: bool) -> None:
         """Stop sharing memory with the original model. Weights that get new `values` need no other copy."""
         values = values | (self._narrowed(skipped=values) if narrow else {})
-        kept = list(dict.fromkeys(each for each in self._named.values() if each not in values))
+        kept = list(dict.fromkeys(each for each in self.by_name.values() if each not in values))
         with torch.inference_mode(False):
             self._replace(values | dict(zip(kept, copies.cloned([each.stored for each in kept]), strict=True)))
 
     def _narrowed(self, skipped: Container[Weight] = ()) -> dict[Weight, Tensor]:
         """The new values of the weights that have only been read through one cast."""
-        self.is_learning = False
-        self._casts.clear()
+        self.is_narrowing_pending = False
+        for weight in self.by_name.values():
+            weight.casts.clear()
         self._constants.clear()
         self._latest.clear()
-        dtypes = {weight: _narrow_dtype(weight) for weight in self._named.values() if weight not in skipped}
+        dtypes = {weight: _narrow_dtype(weight) for weight in self.by_name.values() if weight not in skipped}
         with torch.inference_mode(False):
             return {weight: weight.stored.to(dtype) for weight, dtype in dtypes.items() if dtype is not None}
 
@@ -305,7 +293,7 @@ class FrozenWeights(Weights, WeightCasts):
         self._refresh()
 
 
-def _tracked(value: Outcome, requires_grad: bool) -> Outcome:
+def _tracked(value: Value, requires_grad: bool) -> Value:
     if requires_grad and isinstance(value, Tensor):
         return copies.stand_in(value, copies.like(value, value.detach(), True))  # type: ignore[return-value]
     return value

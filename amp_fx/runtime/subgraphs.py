@@ -1,18 +1,69 @@
-"""Run the subgraphs of checkpoints and autograd functions as eager mode runs the originals.
+"""Checkpoints and autograd functions, whose code runs again in backward, after the call has ended.
 
-Dynamo's own nodes for these are meant for a compiler. Run as they are, the first would redraw dropout
-when it recomputes, and the second would bypass saved-tensor hooks and lose second derivatives.
+Their subgraphs run as eager mode runs the originals. Dynamo's own nodes for these are meant for a compiler: the
+first would redraw dropout, and the second would bypass saved-tensor hooks and lose second derivatives.
+
+For a checkpoint that no graph holds, PyTorch restores autocast. That is enough only for the device's own policy, and
+only where the modules would not start calls of their own, as those of an applied model do.
 """
 
+import functools
+import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from amp_fx.compat import dispatcher
+from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.runtime import context
+
+
+def checkpoints_under_policy() -> AbstractContextManager[object]:
+    """A block in which `torch.utils.checkpoint` stores its function together with the running call."""
+    return context.Together([_plain.applied(), _reentrant.applied()])
+
+
+@patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl|_checkpoint_without_reentrant_generator")
+def _plain(start: Callable[..., object]) -> object:
+    """A checkpoint must recompute under the policy of its first run."""
+    return _starting(start)
+
+
+@patch("torch.utils.checkpoint:CheckpointFunction")
+def _reentrant(function: type[torch.autograd.Function]) -> object:
+    """A re-entrant checkpoint must recompute under the policy of its first run."""
+    return types.SimpleNamespace(apply=_starting(function.apply))
+
+
+@functools.cache
+def _starting(start: Callable[..., object]) -> Callable[..., object]:
+    return dispatcher.untraced(lambda function, *args, **kwargs: start(_resumable(function), *args, **kwargs))
+
+
+def _resumable(function: Callable[..., object]) -> Callable[..., object]:
+    if (call := context.active.value) is None or (install := call.install) is None:
+        return function
+    like = replace(
+        call, casts=context.WeightCasts(), handler=None, run_step=None
+    )  # which holds no casts until backward
+
+    def again(*args: object, **kwargs: object) -> object:
+        if context.active.value is not None:
+            return function(*args, **kwargs)
+        with (
+            context.running(replace(like, casts=context.WeightCasts()), State.current()),
+            install(),
+            checkpoints_under_policy(),
+        ):
+            return function(*args, **kwargs)
+
+    return again
 
 
 def checkpoint(body: Callable[..., object], *inputs: object, **options: Any) -> object:

@@ -10,18 +10,7 @@ from amp_fx.compat.state import State
 
 Run = Callable[[Callable[[], Any]], Any]  # calls its argument in the right mode
 
-_SUSPENDED = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
-
-
-def is_suspended(result: object) -> bool:
-    """Whether `result` has code left to run."""
-    return type(result) in _SUSPENDED
-
-
-def suspends(function: object) -> bool:
-    """Whether a call of `function` returns before its body has run."""
-    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    return any(test(function) for test in tests)
+SUSPENDED = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)  # results with code left to run
 
 
 def resumed_by(run: Run, result: object) -> object:

@@ -1,24 +1,30 @@
-"""The store of a model's weights, as calls and graphs use it. `frozen_weights` has the other kind of store."""
+"""One frozen weight: how it is stored, and how the model's Python sees it. `frozen_weights` has those of a model."""
 
-import contextlib
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amp_fx.runtime.context import WeightCasts
+from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat.dispatcher import Op
+from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError
 
-Outcome = TypeVar("Outcome")
 Originals = dict[str, tuple[torch.dtype, bool]]  # the dtype and requires_grad that each tensor had, by name
 
-_NO_BLOCK = contextlib.nullcontext()
+TRACED_AS = "amp_fx_traced_as"  # on what is shown in place of a weight: the plain tensor that Dynamo is to see
+
+aten = torch.ops.aten
+_TO_DTYPE, _VIEW_AS_DTYPE = aten.to.dtype, aten.view.dtype
+_LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
+_is_composite = functools.cache(dispatcher.is_composite)
 
 
-class Showing(enum.IntEnum):
+class WeightView(enum.IntEnum):
     """What the model's Python finds in place of its frozen weights."""
 
     STORED = enum.auto()
@@ -36,6 +42,7 @@ class Weight:
     requires_grad: bool
     is_rounded: bool = False  # by compact=True, so that its stored values are the model's own
     needs: set[torch.dtype | None] = field(default_factory=set)  # None stands for its own values
+    casts: dict[torch.dtype, tuple[int, Tensor]] = field(default_factory=dict)  # with the version of `stored`
 
     @property
     def is_narrowed(self) -> bool:
@@ -46,17 +53,28 @@ class Weight:
     def loss(self) -> str:
         """The error for a call that needs the original values."""
         if self.is_rounded:
-            return f"Code that no graph holds reads {self.name!r}, which is stored compact. Freeze with compact=False."
+            return f"The model writes to {self.name!r}, which compact=True has rounded. Freeze with example inputs."
         return (
             f"This call needs the {self.dtype} values of {self.name!r}, but freeze dropped them and kept only "
             f"{self.stored.dtype}. Freeze a module whose example inputs take this path, or use the unfrozen one."
         )
 
     def require(self, dtype: torch.dtype | None) -> None:
-        """Record that a graph reads this weight only through casts to `dtype`, or else as it is."""
+        """Record that a call reads this weight only through casts to `dtype`, or else as it is."""
         self.needs.add(dtype)
         if self.is_narrowed and dtype != self.stored.dtype and not self.is_rounded:
             raise AmpFxError(self.loss)
+
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        """The weight in `dtype`. The cast is kept, unless it takes more room than what is stored."""
+        if dtype is self.stored.dtype:
+            return self.stored
+        if dtype.itemsize >= self.stored.dtype.itemsize:
+            return self.stored.to(dtype)
+        if (kept := self.casts.get(dtype)) is None or kept[0] != tensors.version(self.stored):
+            with torch.inference_mode(False):
+                kept = self.casts[dtype] = tensors.version(self.stored), self.stored.to(dtype)
+        return kept[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,80 +88,96 @@ class Recipe:
     evaluate: Callable[..., list[object]]
 
 
-class Weights:
-    """The model's own weights, which may change at any time. So nothing that is made from them outlasts a call."""
+class StandIn(Tensor):
+    """A frozen weight, or a view of one, as the model's Python sees it: in the dtype that it had in the model.
 
-    label = "mixed"
-    is_trainable = True
-    is_learning = False  # whether calls have yet to show which precisions can be dropped
+    Autocast runs as it always does. When it casts this tensor, it gets what is stored, with no copy. Any other
+    operator gets the original values if they are still there, and else an error that says what to do.
+    """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    __torch_function__ = tensors.no_torch_function
 
-    def for_copy(self, model: nn.Module) -> "Weights":
-        """The store for a copy of this one's model."""
-        return Weights(model)
+    weight: Weight
+    plain: Tensor  # the same as an ordinary tensor. If the weight is narrowed, it has no memory, and raises when read
+    is_whole: bool
 
-    def pickled(self) -> tuple[Originals, bool, set[str]] | None:
-        """What a pickle needs beside the model."""
-        return None
+    @staticmethod
+    def of(weight: Weight, plain: Tensor, *, is_whole: bool) -> "StandIn":
+        """`plain` is all of `weight`, or a view."""
+        with torch.inference_mode(plain.is_inference()):
+            make = (
+                tensors.as_empty_subclass if weight.is_narrowed else tensors.as_subclass
+            )  # a profiler reads its address
+            made: Any = make(StandIn, plain, is_whole and plain.requires_grad)
+        vars(made).update(vars(plain), weight=weight, plain=plain, is_whole=is_whole)
+        if isinstance(plain, nn.Parameter):
+            tensors.mark_as_parameter(made)
+        if made.requires_grad:  # nobody trains it, and its gradient would take more room than it does
+            made.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
+        return made
 
-    def by_name(self) -> Mapping[str, Weight]:
-        """The frozen weights."""
-        return {}
+    def values_in(self, dtype: torch.dtype) -> Tensor:
+        """What a cast to `dtype` gives. Nobody may write to it, since it may be the stored tensor."""
+        weight = self.weight
+        weight.require(dtype)
+        if self.is_whole:
+            return weight.cast(dtype)
+        return laid_out_like_a_cast(self.stored().to(dtype))
 
-    def casts(self) -> WeightCasts:
-        """The casts for one call."""
-        return WeightCasts()
+    def stored(self) -> Tensor:
+        """The same elements, as they are stored."""
+        if not self.weight.is_narrowed:
+            return self.plain.detach()
+        stored = self.weight.stored.detach()
+        return stored.as_strided(self.shape, self.stride(), stored.storage_offset() + self.storage_offset())
 
-    def showing(self, showing: Showing) -> contextlib.AbstractContextManager[object]:
-        """The block in which the model runs."""
-        return _NO_BLOCK
+    def _values(self, *, are_written: bool = False) -> Tensor:
+        self.weight.needs.add(None)
+        return self.stored().to(self.dtype) if self.weight.is_rounded and not are_written else self.plain.detach()
 
-    def readable(self, tensor: Tensor) -> Tensor:
-        """The values behind a tensor that was taken from the model, perhaps while another thread was calling it."""
-        return tensor
+    @classmethod
+    @dispatcher.untraced
+    def __torch_dispatch__(cls, op: Op, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if op is _TO_DTYPE and len(args) == 2 and args[1] != first.dtype:  # autocast's call, in inference mode
+            return first.values_in(args[1]).detach()
+        if op is graphs.TO_COPY and kwargs.keys() == {"dtype"} and kwargs["dtype"] != first.dtype:
+            return first.values_in(kwargs["dtype"]).detach()
+        if _is_composite(op):
+            return dispatcher.call_composite(op, *args, **kwargs)
+        if isinstance(first, StandIn):
+            if op.is_view and op is not _VIEW_AS_DTYPE:
+                views = op(first.plain.detach(), *args[1:], **kwargs)
+                return trees.map_tensors(views, lambda view: StandIn.of(first.weight, view, is_whole=False))
+            if op in _LOOKUPS and first.weight.is_rounded:  # only the rows that are looked up are widened
+                return op(first.stored(), *args[1:], **kwargs).to(first.dtype)
+        written = first if dispatcher.schema(op).is_mutable else None
+        args, kwargs = trees.map_tensors(
+            (args, kwargs),
+            lambda given: given._values(are_written=given is written) if isinstance(given, StandIn) else given,
+        )
+        return op(*args, **kwargs)
 
-    def changed_by(self, change: Callable[[], Outcome], convert: Callable[[Tensor], Tensor] | None = None) -> Outcome:
-        """Load the model's tensors, or `convert` each of them."""
-        return change()
 
-    def needs_grad(self, inputs: Iterable[object]) -> bool:
-        """Whether autograd may have anything to record, for a computation from `inputs` and these weights."""
-        return True
+def _converting(name: str) -> Callable[..., object]:
+    """The model's own cast must be a copy, since the model may write to it."""
 
-    def finish(self, result: Outcome) -> Outcome:
-        """What the caller gets of the model's `result`."""
-        return result
+    def convert(stand_in: StandIn, *args: object, **kwargs: object) -> object:
+        made = getattr(Tensor, name)(stand_in, *args, **kwargs)
+        return made.clone() if isinstance(made, Tensor) and made.dtype != stand_in.dtype else made
 
-    def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int] | None:
-        """Which of a graph's `inputs` to fold, if it is to be folded. Those at `lasting` are the same in each call."""
-        return None
+    return dispatcher.untraced(convert)
 
-    def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
-        """Get ready to run a folded graph on these inputs. Casting must be off."""
 
-    def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
-        """The constants of a folded graph, for these inputs."""
-        raise NotImplementedError
+def _reading(name: str) -> Callable[..., object]:
+    """These methods read memory past the dispatcher."""
+    return dispatcher.untraced(lambda stand_in, *args, **kwargs: getattr(stand_in._values(), name)(*args, **kwargs))
 
-    def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
-        """A graph reads these tensors, which the model does not hold."""
 
-    def rounded(self, tensor: Tensor) -> Weight | None:
-        """The weight that `tensor` stands in for, if it is stored compact."""
-        return None
-
-    def readable_by_python(self) -> contextlib.AbstractContextManager[object]:
-        """For a call with no graph, inside `showing`: widen the compact weights that float32 may read."""
-        return _NO_BLOCK
-
-    def narrow_as_read(self) -> bool:
-        """Drop the precision that nothing has needed so far. Returns whether there was any."""
-        return False
-
-    def narrow_if_idle(self) -> None:
-        """Drop the precision that no graph has needed."""
+for _name in ("to", "type", "type_as", "half", "bfloat16"):
+    setattr(StandIn, _name, _converting(_name))
+for _name in ("data_ptr", "numpy", "tolist", "__deepcopy__", "__reduce_ex__"):
+    setattr(StandIn, _name, _reading(_name))
 
 
 def laid_out_like_a_cast(value: Tensor) -> Tensor:

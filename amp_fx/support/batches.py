@@ -1,5 +1,6 @@
 """The arguments of one call: examples, and the batches of `compare` and `tune`."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -50,6 +51,13 @@ class Batch:
             return None
         return Batch(Batch.of(() if inputs is None else inputs, "example_inputs").args, dict(kwargs or {}))
 
+    def fits(self, function: Callable[..., object]) -> bool:
+        """Whether `function` can be called with this batch."""
+        with contextlib.suppress(ArgumentError):
+            self.check_fits(function, "")
+            return True
+        return False
+
     def check_fits(self, function: Callable[..., object], argument: str) -> None:
         """Raise an error that names `argument`, unless `function` can be called with this batch."""
         if (signature := modules.signature_of(function)) is None:
@@ -74,7 +82,7 @@ class Batch:
         return self.map(_clone)
 
     def deep_copy(self) -> "Batch":
-        """The same, for objects such as caches too."""
+        """A batch in which objects, such as caches, are copies too."""
         memo = {id(each): _clone(each) for each in self.tensors()}
         return Batch(*copy.deepcopy((self.args, self.kwargs), memo))
 

@@ -3,7 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
-KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)  # what PyTorch's operators raise
+import torch
+
+_KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)  # what PyTorch's operators raise
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")  # not every allocator has the class
 
 
 class AmpFxError(RuntimeError):
@@ -32,6 +35,12 @@ class TracingMismatch(AmpFxError):
 
 class NothingCastWarning(UserWarning):
     """No tensor is on the device whose tensors are cast."""
+
+
+def is_worth_a_plain_run(error: BaseException) -> bool:
+    """Whether a kernel has raised `error`, and for another reason than a lack of memory."""
+    is_of_kernel = isinstance(error, _KERNEL_ERRORS) and not isinstance(error, AmpFxError | torch.OutOfMemoryError)
+    return is_of_kernel and not any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -20,5 +20,5 @@ def count(totals: dict[torch.dtype, int], invocation: Invocation, result: object
         work = 2 * args[-2].numel()
     else:
         return
-    dtype = next(invocation.tensors()).dtype
+    dtype = invocation.tensors()[0].dtype
     totals[dtype] = totals.get(dtype, 0) + int(work)

@@ -1,6 +1,6 @@
 """A call of an aten operator, as a value."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,10 @@ from torch import Tensor
 from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Op
 
+_LISTS = (list, tuple)
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Invocation:
     """One call of an operator, with its arguments as the dispatcher passes them."""
 
@@ -23,32 +25,34 @@ class Invocation:
 
     def named(self) -> dict[str, Any]:
         """The arguments that were passed, by name."""
-        names = (argument.name for argument in dispatcher.schema(self.op).arguments)
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+        return dict(zip(dispatcher.argument_names(self.op), self.args, strict=False)) | self.kwargs
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> list[Tensor]:
         """The tensor arguments, from left to right."""
+        found = []
         for value in (*self.args, *self.kwargs.values()):
-            for item in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(item, Tensor):
-                    yield item
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, _LISTS):
+                found += [item for item in value if isinstance(item, Tensor)]
+        return found
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Invocation":
         """The same call on converted tensors. They are visited in the order in which autocast casts them."""
 
         def visit(value: Any) -> Any:
-            if isinstance(value, list | tuple):
+            if isinstance(value, _LISTS):
                 return [visit(item) for item in value]
             return convert(value) if isinstance(value, Tensor) else value
 
         step = -1 if dispatcher.casts_right_to_left() else 1
-        values = [visit(value) for value in (*self.args, *self.kwargs.values())[::step]][::step]
+        values = [*map(visit, (*self.args, *self.kwargs.values())[::step])][::step]
         count = len(self.args)
         return Invocation(self.op, tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)))
 
     def updated_statistics(self) -> list[Tensor]:
         """The running statistics that a normalisation writes to, which its schema does not admit."""
-        named = self.named()
+        named = self.named() if "running_mean" in dispatcher.argument_names(self.op) else {}
         if not (named.get("training") or named.get("use_input_stats")):
             return []
         return [named[name] for name in ("running_mean", "running_var") if named.get(name) is not None]

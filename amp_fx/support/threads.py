@@ -14,7 +14,8 @@ Kind = TypeVar("Kind", bound=Hashable)
 class PerThread(threading.local, Generic[Value]):
     """A variable that is None, except in a thread that is inside `set`."""
 
-    value: Value | None = None
+    def __init__(self) -> None:
+        self.value: Value | None = None  # on the instance, where Dynamo guards it
 
     @contextlib.contextmanager
     def set(self, value: Value | None) -> Iterator[None]:

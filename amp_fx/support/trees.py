@@ -1,6 +1,6 @@
 """The tensors in what a model takes or returns: in containers, output classes, dataclasses and namespaces.
 
-Other objects, such as a cache, are written to by the model, and so are never opened. Dynamo traces `mapped`.
+Other objects, such as a cache, are written to by the model, and so are never opened. Dynamo traces `changed`.
 """
 
 import copy
@@ -17,16 +17,19 @@ from amp_fx.compat import tensors
 Tree = TypeVar("Tree")
 
 
-def mapped(tree: Tree, convert: Callable[[Any], object], *, opens_registered: bool = True) -> Tree:
-    """`tree` with each leaf converted. A container in which nothing changes keeps its identity.
+def changed(tree: object, convert: Callable[[Any], object], *, opens_registered: bool = True) -> Any:
+    """`tree` with each leaf for which `convert` gives a new one replaced, or None if there is no such leaf.
 
-    `opens_registered` says whether a class that is registered with PyTorch's pytree counts as a container.
+    So a container in which nothing changes keeps its identity. `opens_registered` says whether a class that is
+    registered with PyTorch's pytree counts as a container.
     """
-    old = parts(tree, opens_registered=opens_registered)
+    old = None if isinstance(tree, Tensor) else parts(tree, opens_registered=opens_registered)
     if old is None:
-        return convert(tree)  # type: ignore[return-value]
-    new = {key: mapped(part, convert, opens_registered=opens_registered) for key, part in old.items()}
-    return tree if all(new[key] is part for key, part in old.items()) else _rebuilt(tree, new)
+        return convert(tree)
+    new = {key: changed(part, convert, opens_registered=opens_registered) for key, part in old.items()}
+    if all(part is None for part in new.values()):
+        return None
+    return _rebuilt(tree, {key: old[key] if part is None else part for key, part in new.items()})
 
 
 def parts(tree: object, *, opens_registered: bool = True) -> dict[Any, object] | None:
@@ -77,7 +80,11 @@ def named(tree: object, name: str = "output") -> dict[str, Tensor]:
 
 def map_tensors(tree: Tree, convert: Callable[[Tensor], Tensor]) -> Tree:
     """`tree` with each tensor converted."""
-    return mapped(tree, lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf)
+
+    def visit(leaf: object) -> Tensor | None:
+        return made if isinstance(leaf, Tensor) and (made := convert(leaf)) is not leaf else None
+
+    return tree if (new := changed(tree, visit)) is None else new
 
 
 def dtypes(tree: object) -> list[torch.dtype]:

@@ -1,6 +1,5 @@
 """One graph from Dynamo: how it is lowered, and how it runs."""
 
-import functools
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,20 +8,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.capture import origins
+from amp_fx.capture import flat_graphs
+from amp_fx.capture.breaks import GraphFailed
 from amp_fx.capture.dynamo import frontend, patches
-from amp_fx.capture.dynamo.cache import CompiledFrame
 from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.passes import marks, peephole
-from amp_fx.passes.lower import Traced, lower
+from amp_fx.passes.lower import Target, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Result, Signature
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime.weights import Weights
+from amp_fx.runtime.frozen_weights import FrozenWeights
+from amp_fx.runtime.weights import TRACED_AS
 from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
-from amp_fx.support.threads import OnePerThread
+from amp_fx.support.errors import is_worth_a_plain_run
 
 Block = Callable[[], AbstractContextManager[object]]
 
@@ -30,7 +30,7 @@ _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
-class Frame:
+class Span:
     """The part of a call that one graph holds."""
 
     root: str  # the module in which it starts
@@ -39,77 +39,89 @@ class Frame:
 
 
 class Captured:
-    """For a backend of Dynamo's to make. Dynamo passes every tensor that the graph reads as an input."""
+    """One graph that Dynamo captured, lowered and ready to run. Every tensor that it reads is an input."""
 
     def __init__(
         self,
         module: fx.GraphModule,
         examples: list[object],
-        frame: Frame,
+        span: Span,
+        model: nn.Module,
         settings: Settings,
+        frozen: FrozenWeights | None,
         form: Form,
-        weights: Weights,
         backend: frontend.Backend | None,
     ) -> None:
-        self.root, self.is_whole = frame.root, frame.batch is not None
+        self.root, self.is_whole, self._frozen = span.root, span.batch is not None, frozen
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
         self.changed_objects = frontend.objects_with_side_effects()
-        self.frame: CompiledFrame | None = None  # if a call can go straight to it
-        self._switches = switches.current()
-        self.needs_grad = weights.needs_grad(examples)
-        _name_modules(module, weights.model, frame.root)
-        origins.restore(module.graph.nodes, weights.model)
-        signature = _signature(module.graph, examples, weights.model, frame.batch)
-        static = {
-            place: example
-            for place, (example, each) in enumerate(zip(examples, signature.inputs, strict=True))
-            if isinstance(example, Tensor) and tensors.has_fixed_shape(each.value)
+        self.io_dtypes: list[torch.dtype] | None = None  # what the model gives without casting, once that is known
+        self._switches, self._may_run_again = switches.current(), span.tracing.is_call
+        given = [span.tracing.frozen_weights.get(id(example), example) for example in examples]
+        self.needs_grad = frozen is None or frozen.needs_grad(given)
+        _name_modules(module, model, span.root)
+        flat_graphs.restore_origins(module.graph.nodes, model)
+        signature = _signature(module.graph, given, model, span.batch)
+        target = (
+            Target(form, recomputes=settings.recompute)
+            if frozen is None
+            else self._folding(frozen, form, given, signature)
+        )
+        self.lowered = lower(Traced(module.graph, module, Site.current(), signature), settings.rulebook, target)
+        self._compiled = None if backend is None else self._handed_to(backend, module, examples, given)
+
+    def _folding(self, frozen: FrozenWeights, form: Form, given: list[object], signature: Signature) -> Target:
+        inputs = list(enumerate(zip(given, signature.inputs, strict=True)))
+        fixed = {
+            place: real
+            for place, (real, traced) in inputs
+            if isinstance(real, Tensor) and tensors.has_fixed_shape(traced.value)
         }
         lasting = [
-            place for place, each in enumerate(signature.inputs) if isinstance(each.origin, Attribute | Constant)
+            place for place, (_, traced) in inputs if self.is_whole and isinstance(traced.origin, Attribute | Constant)
         ]
-        constant_inputs = weights.constant_inputs(static, lasting if self.is_whole else ())
-        rounded = {place: weight for place, each in static.items() if (weight := weights.rounded(each))}
-        traced = Traced(module.graph, module, Site.current(), signature)
-        self.lowered = lower(
-            traced,
-            settings.rulebook,
-            form,
-            constant_inputs=constant_inputs,
-            rounded_inputs=rounded,
-            recomputes=settings.recompute,
-            keeps_round_trips=settings.as_in_format_1,
+        rounded = {place: weight for place, tensor in fixed.items() if (weight := frozen.rounded(tensor))}
+        frozen.warn_of_outsiders(
+            traced.origin.value for traced in signature.inputs if isinstance(traced.origin, Constant)
         )
-        self._compiled = None if backend is None else self._handed_to(backend, module, examples, weights)
+        return Target(form, constant_inputs=frozen.constant_inputs(fixed, lasting), rounded_inputs=rounded)
 
-    def run(self, weights: Weights, without_casting: Block, *given: object) -> Sequence[object]:
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it needs no autocast block around it, and no backend."""
+        lowered = self.lowered
+        return self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
+
+    def run(self, without_casting: Block, *given: object) -> Sequence[object]:
         """The outputs, computed with autocast off."""
         lowered, inference = self.lowered, torch.is_inference_mode_enabled()
         try:
             with without_casting():
                 inputs: Sequence[object] = given
-                if (folding := lowered.folding) is not None:
-                    inputs = [*map(given.__getitem__, folding.kept), *weights.constants(folding.recipe, given)]
+                if (folding := lowered.folding) is not None and self._frozen is not None:
+                    kept = (getattr(given[place], TRACED_AS, given[place]) for place in folding.kept)
+                    inputs = [*kept, *self._frozen.constants(folding.recipe, given)]
                 outputs = (self._compiled or lowered.function)(*inputs)
         except BaseException as error:
             if torch.is_inference_mode_enabled() != inference:
                 traceback.clear_frames(error.__traceback__)  # the graph's inference_mode ends with its variable
             torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
             switches.restore_attention(self._switches)
+            if self._may_run_again and is_worth_a_plain_run(error) and not lowered.writes_to_inputs:
+                raise GraphFailed from None
             raise
         if lowered.final_state is not lowered.site.state:
             lowered.final_state.install(over=lowered.site.state)
         return outputs  # type: ignore[return-value]
 
-    def allow_shortcut(self, outcome: frontend.FrameResult, scope: dict[str, object], weights: Weights) -> None:
-        """If a failed run changes nothing, so that it can be made again. `scope` has the frame's globals."""
-        lowered = self.lowered
-        is_plain = self._compiled is None and lowered.final_state is lowered.site.state and not lowered.opaque_nodes()
-        if is_plain and not lowered.writes_to_inputs:
-            block = OnePerThread(dispatcher.without_casting)
-            self.frame = CompiledFrame(outcome, scope, functools.partial(self.run, weights, block.get))
+    def prepare(self, given: Sequence[object]) -> None:
+        """Get ready to run on these inputs. Casting must be off."""
+        if self.lowered.folding is not None and self._frozen is not None:
+            self._frozen.prepare(self.lowered.folding.recipe, given)
 
-    def learn_result(self, outputs: Sequence[object], batch: Batch, result: object, *, left_traces: bool) -> None:
+    def learn_result(
+        self, outputs: Sequence[object], batch: Batch, result: object, *, mutated_python_state: bool
+    ) -> None:
         """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""
         produced = {id(each): Output(place) for place, each in reversed(list(enumerate(outputs)))}
         leaves, tree = tensors.tree_flatten(result)
@@ -118,7 +130,7 @@ class Captured:
         signature = self.lowered.signature
         stands_alone = (
             self.changed_objects is not None
-            and not left_traces
+            and not mutated_python_state
             and all(isinstance(each, (Output, Argument, *_LITERALS)) for each in found)
             and all(produced[id(each)] in found for each in outputs)
             and all(each.origin or not isinstance(each.value, Tensor) for each in signature.inputs)
@@ -127,14 +139,14 @@ class Captured:
         self.lowered = replace(self.lowered, signature=replace(signature, result=described))
 
     def _handed_to(
-        self, backend: frontend.Backend, traced: fx.GraphModule, examples: list[object], weights: Weights
+        self, backend: frontend.Backend, traced: fx.GraphModule, examples: list[object], given: list[object]
     ) -> Callable[..., object]:
         """Let the user's `torch.compile` backend compile the rewritten graph."""
         with dispatcher.without_casting():
             peephole.drop_decided(self.lowered.body)
             module = graphs.with_graph(self.lowered.owner, self.lowered.body)
-            if (folding := self.lowered.folding) is not None:
-                constants = list(map(frontend.as_static_input, weights.constants(folding.recipe, examples)))
+            if (folding := self.lowered.folding) is not None and self._frozen is not None:
+                constants = list(map(frontend.as_static_input, self._frozen.constants(folding.recipe, given)))
                 examples = [*(examples[place] for place in folding.kept), *constants]
                 module = frontend.with_static_inputs(module, traced, len(constants))
             return backend(module, examples)

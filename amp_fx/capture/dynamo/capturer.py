@@ -8,28 +8,24 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import NamedTuple
 
 import torch
 from torch import fx, nn
 
 from amp_fx.capture import idle_overrides
-from amp_fx.capture.breaks import Breaks, Cause, TraceFailure
+from amp_fx.capture.breaks import Breaks, Cause, GraphFailed, TraceFailure
 from amp_fx.capture.dynamo import frontend, guards, patches, progress
-from amp_fx.capture.dynamo.cache import CompiledFrame
-from amp_fx.capture.dynamo.captured import Captured, Frame
+from amp_fx.capture.dynamo.cache import CachedGraph, GraphCache, Target
+from amp_fx.capture.dynamo.captured import Captured, Span
 from amp_fx.compat import dispatcher, keys, patching, tensors, tracers
 from amp_fx.passes.sharing import Form
-from amp_fx.passes.signature import Constant
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager
-from amp_fx.runtime.weights import Weights
+from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.support import source
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import KERNEL_ERRORS, AmpFxError, TracingMismatch
+from amp_fx.support.errors import TracingMismatch
 from amp_fx.support.threads import PerThread
-
-Target = Callable[..., object]
 
 _RECOMPILE_LIMIT = 32  # graphs for one function of one model
 _MOST_FAILURES = 3  # after which it is not the inputs that a function fails on, but fake tensors
@@ -43,37 +39,25 @@ class _Attempt:
     path: str
     batch: Batch
     previewing: bool = False
-    is_whole: bool = False
     hides_grad: bool = False  # the caller has grad on, but nothing is known to need it
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)  # Dynamo turns it off while it traces
-    ran: Captured | None = None
+    span: Span | None = None  # while Dynamo traces it
+    ran: Captured | None = None  # the last graph
     outputs: Sequence[object] | None = None  # kept only until the signature of `ran` is complete
     undo: Sequence[tuple[object, dict[str, object]]] = ()
-    disguise: keys.WithoutAutograd | None = None
+    autograd_keys_hidden: keys.AutogradHidden | None = None
 
     def without_casting(self) -> contextlib.AbstractContextManager[object]:
         """The block in which a graph really runs."""
-        return self.disguise.lifted(casting=False) if self.disguise else dispatcher.without_casting()
-
-
-class Served(NamedTuple):
-    """A whole graph that has served a call, and the dispatch keys under which its guards held."""
-
-    path: str
-    frame: CompiledFrame
-    keys: keys.Keys
+        hidden = self.autograd_keys_hidden
+        return hidden.caller_keys_restored(casting=False) if hidden else dispatcher.without_casting()
 
 
 class _Stop(BaseException):
     """Ends an attempt before anything real has run."""
 
 
-class _Failed(BaseException):
-    """A whole graph has raised, and written to nothing."""
-
-
 _attempt: PerThread[_Attempt] = PerThread()
-_frame: PerThread[Frame] = PerThread()  # while Dynamo traces it
 
 
 def _call(target: Target, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -88,23 +72,31 @@ def _for_real() -> contextlib.AbstractContextManager[object]:
     attempt = _attempt.value
     if attempt is not None and (attempt.previewing or attempt.hides_grad):
         raise _Stop
-    return attempt.disguise.lifted(casting=True) if attempt and attempt.disguise else contextlib.nullcontext()
+    hidden = attempt and attempt.autograd_keys_hidden
+    return hidden.caller_keys_restored(casting=True) if hidden else contextlib.nullcontext()
 
 
 class Capturer:
-    """Each module is first asked for one whole graph. If that fails, nothing has run, and breaks are allowed."""
+    """Finds or captures the graphs of one model, for one backend.
+
+    Each module is first asked for one whole graph. If that fails, nothing has run, and breaks are allowed.
+    """
 
     def __init__(
-        self, weights: Weights, settings: Settings, next_compiler: object, in_method: bool, family: int
+        self,
+        model: nn.Module,
+        settings: Settings,
+        frozen: FrozenWeights | None,
+        next_compiler: object,
+        form: Form,
+        family: int,
     ) -> None:
-        self._weights, self._settings, self._in_method, self._family = weights, settings, in_method, family
+        self._model, self._settings, self._frozen, self._form, self._family = model, settings, frozen, form, family
         self._next_backend: frontend.Backend | None
         self._next_backend, fullgraph = tracers.backend_of(next_compiler) if next_compiler else (None, False)
         self._fullgraph = settings.fullgraph or fullgraph
-        self.served: PerThread[Served] = PerThread()  # by the last call, if a shortcut can lead there
-        self.whole: PerThread[Captured] = PerThread()  # the graph that was all of the last call
         self.graphs: list[Captured] = []
-        self.breaks = Breaks(self._fullgraph, settings.rulebook.is_native)
+        self.cache, self.breaks = GraphCache(), Breaks(self._fullgraph, settings.rulebook.is_native)
         # Dynamo keeps these two for good, so they must not refer to the model. It tells models apart by them.
         self._compile = frontend.compiler(lambda *args: _backend(*args), _on_frame)
         self._entries: dict[tuple[str, bool], Target] = {}
@@ -113,40 +105,38 @@ class Capturer:
         self._traces: collections.Counter[CodeType] = collections.Counter()
         self._failures: collections.Counter[CodeType] = collections.Counter()
 
-    def run(self, path: str, target: Target, batch: Batch) -> object:
-        """Call `target`, which is the module at `path` or one of its methods."""
-        self.whole.value = None
+    @dispatcher.untraced
+    def run(self, path: str, target: Target, batch: Batch) -> tuple[object, Captured | None]:
+        """Call `target`, the module at `path` or its `forward`. Returns the graph too, if one was all of the call."""
         if self.breaks.may_be_whole(path):
             try:
-                result = self._run_whole(_Attempt(self, path, batch), target)
+                result = self._run_whole(attempt := _Attempt(self, path, batch), target)
             except TraceFailure as failure:
                 refusal = failure.with_traceback(None)
-            except _Failed:
+            except GraphFailed:
                 refusal = None
             else:
                 self.breaks.note_whole(path)
-                return result
-            # Only a plain run gives the model's own exception, to its own `except` and `finally`.
-            if refusal is None:
-                return _call_untraced(target, batch)
-            if refusal.cause in (Cause.RAISES, Cause.LIMIT):
-                result = _call_untraced(target, batch)
-                self.breaks.note_not_whole(refusal, path)
-                return result
+                return result, attempt.ran
+            if refusal is None or refusal.cause in (Cause.RAISES, Cause.LIMIT):
+                result = target(*batch.args, **batch.kwargs)  # if it raises, the code is not to blame for a break
+                if refusal is not None:
+                    self.breaks.note_not_whole(refusal, path)
+                return result, None
             self.breaks.note_not_whole(refusal, path)
         if (path, False) not in self._entries:
-            frontend.offer_layers(self._weights.model)
-        return self._enter(_Attempt(self, path, batch), target, whole=False)
+            frontend.offer_layers(self._model)
+        return self._enter(_Attempt(self, path, batch), target, whole=False), None
 
-    def preview(self, target: Target, batch: Batch) -> Captured | TraceFailure | None:
+    def preview(self, path: str, target: Target, batch: Batch) -> Captured | TraceFailure | None:
         """The one graph that would serve this call, found without running anything."""
-        attempt = _Attempt(self, "", batch, previewing=True)
+        attempt = _Attempt(self, path, batch, previewing=True)
         try:
             with contextlib.suppress(_Stop):
                 self._run_whole(attempt, target)
         except TraceFailure as failure:
             if failure.cause not in (Cause.RAISES, Cause.LIMIT):
-                self.breaks.note(failure, "")
+                self.breaks.note(failure, path)
             return failure
         finally:
             for changed, attributes in attempt.undo:
@@ -155,23 +145,32 @@ class Capturer:
         return attempt.ran
 
     def _run_whole(self, attempt: _Attempt, target: Target) -> object:
-        """A whole graph shows all that it reads before it runs, so it can first be tried without grad."""
-        if torch.is_grad_enabled() and not self._weights.is_trainable and not self._in_method:
-            attempt.hides_grad = not self._weights.needs_grad(attempt.batch.tensors())
+        """A whole graph shows all that it reads before it runs, so a frozen one is first tried without grad."""
+        if self._frozen is not None and self._form is Form.WHOLE_CALL and torch.is_grad_enabled():
+            attempt.hides_grad = not self._frozen.needs_grad(attempt.batch.tensors())
         if attempt.hides_grad:
             try:
                 with torch.no_grad():
-                    return self._finish(attempt, self._enter(attempt, target, whole=True))
+                    return self._find_or_capture(attempt, target)
             except _Stop:
                 if attempt.ran is not None:
                     raise
                 attempt.hides_grad = False
-        return self._finish(attempt, self._enter(attempt, target, whole=True))
+        return self._find_or_capture(attempt, target)
 
-    def _finish(self, attempt: _Attempt, result: object) -> object:
+    def _find_or_capture(self, attempt: _Attempt, target: Target) -> object:
+        args, kwargs = attempt.batch.args, attempt.batch.kwargs
+        with keys.for_guards():
+            found = self.cache.find(attempt.path, target, args, kwargs)
+        if found is not None and attempt.hides_grad and found.captured.needs_grad:
+            raise _Stop
+        if found is not None and not (attempt.previewing and self._frozen is not None):  # which has constants to make
+            attempt.ran = found.captured
+            return None if attempt.previewing else found.call(target, args, kwargs)
+        result = self._enter(attempt, target, whole=True)
         if attempt.ran is not None and attempt.outputs is not None:
-            lasting = any(vars(each).get(key) is not old.get(key) for each, old in attempt.undo for key in vars(each))
-            attempt.ran.learn_result(attempt.outputs, attempt.batch, result, left_traces=lasting)
+            changes = (vars(owner).get(key) is not old.get(key) for owner, old in attempt.undo for key in vars(owner))
+            attempt.ran.learn_result(attempt.outputs, attempt.batch, result, mutated_python_state=any(changes))
         return result
 
     def _enter(self, attempt: _Attempt, target: Target, whole: bool) -> object:
@@ -180,36 +179,27 @@ class Capturer:
             function = frontend.fresh_copy(_call, f"{self._family} {attempt.path}")
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
-        outer, _attempt.value, attempt.is_whole = _attempt.value, attempt, whole
         needs_autograd = not whole or torch.is_grad_enabled() or self._next_backend
-        attempt.disguise = None if needs_autograd else keys.WithoutAutograd()
-        try:
-            with frontend.with_our_backend(), attempt.disguise or contextlib.nullcontext():
-                return entry(target, attempt.batch.args, attempt.batch.kwargs)
-        finally:
-            _attempt.value = outer
+        attempt.autograd_keys_hidden = hidden = None if needs_autograd else keys.AutogradHidden()
+        with _attempt.set(attempt), frontend.with_our_backend(), hidden or contextlib.nullcontext():
+            return entry(target, attempt.batch.args, attempt.batch.kwargs)
 
     def _trace(self, frame: frontend.Frame, attempt: _Attempt) -> frontend.FrameResult:
         is_entry, must_be_whole = frame.code in self._entry_codes, self._entry_codes.get(frame.code, False)
-        if is_entry:
-            eager.watch(self._settings.rulebook)
         target = frame.locals.get("target") if is_entry else None
         owner = next(iter(target.args), None) if isinstance(target, functools.partial) else frame.locals.get("self")
-        paths = (path for path, module in self._weights.model.named_modules() if module is owner)
+        paths = (path for path, module in self._model.named_modules() if module is owner)
         path = next(paths, attempt.path) if isinstance(owner, nn.Module) and not is_entry else attempt.path
         known, start = len(self.graphs), time.perf_counter()
         for whole in (must_be_whole,) if is_entry else (True, False):
             try:
                 self._check_limit(frame.code, path)
-                tracing = patches.Tracing(
-                    whole,
-                    must_be_whole,
-                    self._fullgraph or self._settings.as_in_format_1 or _has_no_data(attempt.batch),
-                    self._is_dynamic(attempt.batch),
-                    owner,
-                )
-                with _frame.set(Frame(path, attempt.batch if is_entry else None, tracing)):
-                    outcome = frame.trace(tracing)
+                if is_entry:
+                    eager.watch(self._settings.rulebook)
+                is_for_all_data = self._fullgraph or _has_no_data(attempt.batch)
+                tracing = patches.Tracing(whole, must_be_whole, is_for_all_data, self._is_dynamic(attempt.batch), owner)
+                attempt.span = Span(path, attempt.batch if is_entry else None, tracing)
+                outcome = frame.trace(tracing)
             except TraceFailure as failure:
                 if must_be_whole:
                     raise
@@ -222,12 +212,12 @@ class Capturer:
                         break
                     return frame.run_eagerly()
             else:
-                self._traces[frame.code] += frontend.made_code(outcome)
+                self._traces[frame.code] += (code := outcome.guarded_code) is not None
                 if len(self.graphs) > known:
-                    name = path or type(self._weights.model).__name__
+                    name = path or type(self._model).__name__
                     progress.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
-                    if must_be_whole and frontend.made_code(outcome):
-                        self.graphs[-1].allow_shortcut(outcome, globals(), self._weights)
+                    if must_be_whole and code is not None and self.graphs[-1].runs_alone:
+                        self.cache.add(path, CachedGraph(self.graphs[-1], code, globals()))
                 return outcome
         self._untraceable.add(frame.code)
         return frame.run_eagerly()
@@ -235,8 +225,8 @@ class Capturer:
     def _is_dynamic(self, batch: Batch) -> bool | None:
         """A method that passes an object around, such as a cache, is decoding, and no size will come twice."""
         leaves = tensors.tree_leaves((batch.args, batch.kwargs))
-        is_decoding = self._in_method and any(
-            hasattr(each, "__dict__") and not callable(each) and not isinstance(each, torch.Tensor) for each in leaves
+        is_decoding = self._form is Form.METHOD_STEP and any(
+            hasattr(leaf, "__dict__") and not callable(leaf) and not isinstance(leaf, torch.Tensor) for leaf in leaves
         )
         asked = self._settings.dynamic
         return True if asked is None and is_decoding and not self._next_backend else asked
@@ -252,29 +242,27 @@ class Capturer:
                 )
             raise failure
 
-    def _capture(self, module: fx.GraphModule, examples: list[object], frame: Frame) -> Captured:
+    def _capture(self, module: fx.GraphModule, examples: list[object], span: Span) -> Captured:
         if frontend.ends_in_break():
-            frame = replace(frame, batch=None)
-        form = Form.REPEATED if self._in_method else Form.PART if frame.batch is None else Form.ALONE
-        is_first_whole = form is Form.ALONE and not self.graphs and not frame.root
+            span = replace(span, batch=None)
+        form = Form.FRAGMENT if self._form is Form.WHOLE_CALL and span.batch is None else self._form
+        is_first_whole = form is Form.WHOLE_CALL and not self.graphs and not span.root
         form = Form.COMPILED if self._next_backend else form
-        captured = Captured(module, examples, frame, self._settings, form, self._weights, self._next_backend)
+        captured = Captured(module, examples, span, self._model, self._settings, self._frozen, form, self._next_backend)
+        lowered = captured.lowered
         if self._fullgraph:
-            captured.lowered.refuse_opaque("fullgraph=True")
-        elif frame.tracing.caught_at and (captured.lowered.writes_to_inputs or captured.lowered.is_random):
-            raise TraceFailure(Cause.BREAK, patches.IN_TRY, frame.tracing.caught_at)
-        self._weights.warn_of_outsiders(
-            each.origin.value for each in captured.lowered.signature.inputs if isinstance(each.origin, Constant)
-        )
-        idle_overrides.warn_of_modules(captured.lowered.graph, examples, self._weights.model)
-        if is_first_whole and captured.lowered.site.state.enabled:
+            lowered.refuse_opaque("fullgraph=True")
+        elif span.tracing.caught_at and (lowered.writes_to_inputs or lowered.is_random):
+            raise TraceFailure(Cause.BREAK, patches.IN_TRY, span.tracing.caught_at)
+        idle_overrides.warn_of_modules(lowered.graph, examples, self._model)
+        if is_first_whole and lowered.site.state.enabled:
             idle_overrides.warn_of_operators(self._settings.rulebook)
-        if captured.lowered.needs_grad and not captured.lowered.site.grad:
+        if lowered.needs_grad and not lowered.site.grad:
             guards.require_same(_in_inference_mode, "inference mode")  # in which turning grad on records nothing
-        if not frame.tracing.is_call:
-            # Where no new graph may be made, some versions of Dynamo try those of any backend.
+        if not span.tracing.is_call:
+            # Where no new graph may be made, torch 2.11 tries those of any backend.
             guards.require_same(_running_capturer, "the transformed module")
-        guards.drop_idle_hook_guards(captured.lowered.needs_grad, is_compiled=self._next_backend is not None)
+        guards.drop_idle_hook_guards(lowered.needs_grad, is_compiled=self._next_backend is not None)
         self.graphs.append(captured)
         return captured
 
@@ -293,12 +281,7 @@ def _running_capturer() -> int:
 
 
 def _has_no_data(batch: Batch) -> bool:
-    return any(each.is_meta or tensors.is_fake(each) for each in batch.tensors())
-
-
-@dispatcher.untraced
-def _call_untraced(target: Target, batch: Batch) -> object:
-    return target(*batch.args, **batch.kwargs)
+    return any(tensor.is_meta or tensors.is_fake(tensor) for tensor in batch.tensors())
 
 
 def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
@@ -314,9 +297,10 @@ def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
 
 
 def _backend(module: fx.GraphModule, examples: list[object]) -> Target:
-    assert _attempt.value is not None and _frame.value is not None
+    attempt = _attempt.value
+    assert attempt is not None and attempt.span is not None
     try:
-        captured = _attempt.value.capturer._capture(module, examples, _frame.value)
+        captured = attempt.capturer._capture(module, examples, attempt.span)
     except TracingMismatch as error:
         raise TraceFailure(Cause.BREAK, str(error).splitlines()[0]) from error
     return functools.partial(_run, weakref.ref(captured))  # Dynamo keeps this for good
@@ -325,31 +309,18 @@ def _backend(module: fx.GraphModule, examples: list[object]) -> Target:
 def _run(reference: Callable[[], Captured | None], *inputs: object) -> Sequence[object]:
     attempt, captured = _attempt.value, reference()
     assert attempt is not None and captured is not None
-    weights, lowered = attempt.capturer._weights, captured.lowered
     if attempt.hides_grad and captured.needs_grad:
         raise _Stop
+    attempt.ran, is_new = captured, captured.is_whole and captured.lowered.signature.result is None
     if not attempt.previewing:
-        try:
-            outputs = captured.run(weights, attempt.without_casting, *inputs)
-        except KERNEL_ERRORS as error:
-            if attempt.is_whole and not isinstance(error, AmpFxError) and not lowered.writes_to_inputs:
-                raise _Failed from None
-            raise
-        if not attempt.is_whole and torch.is_grad_enabled():  # the graph may have turned it on
-            dispatcher.set_intercepting(True)
-        attempt.capturer.whole.value = captured if attempt.is_whole else None
-        if lowered.signature.result is None and captured.is_whole:
-            attempt.ran, attempt.outputs = captured, outputs
-        elif captured.frame is not None and not attempt.hides_grad:
-            attempt.capturer.served.value = Served(attempt.path, captured.frame, keys.current())
+        outputs = captured.run(attempt.without_casting, *inputs)
+        attempt.outputs = outputs if is_new else None
         return outputs
-    attempt.ran = captured
-    if lowered.folding is not None:
-        with attempt.without_casting():
-            weights.prepare(lowered.folding.recipe, inputs)
-    if lowered.signature.result is not None or captured.changed_objects is None:
+    with attempt.without_casting():
+        captured.prepare(inputs)
+    if not is_new or captured.changed_objects is None:
         raise _Stop
     # Dynamo can build the model's result from fake outputs, and leave no trace.
-    attempt.undo = [(each, vars(each).copy()) for each in captured.changed_objects]
+    attempt.undo = [(changed, vars(changed).copy()) for changed in captured.changed_objects]
     attempt.outputs = outputs = captured.fake_outputs
     return outputs

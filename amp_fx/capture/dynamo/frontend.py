@@ -141,11 +141,6 @@ def _layer_code(module: object) -> types.CodeType | None:
     return forward.__code__ if has_weights and getattr(forward, "__module__", "").startswith("torch.nn.") else None
 
 
-def made_code(outcome: FrameResult) -> bool:
-    """Whether `Frame.trace` compiled anything. It passes over frames that have nothing to do with tensors."""
-    return outcome.guarded_code is not None
-
-
 def _failure(error: Exception) -> TraceFailure:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     explanation = next((line for line in lines if line.startswith("Explanation:")), "")

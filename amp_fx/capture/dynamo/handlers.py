@@ -3,6 +3,7 @@
 import enum
 import itertools
 from collections.abc import Iterator
+from types import CodeType
 
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -19,6 +20,7 @@ class Handling(enum.IntEnum):
     NONE = 0
     CLEANS_UP = 1
     CATCHES = 2
+    CATCHES_OUT_OF_MEMORY = 3
 
 
 def around(frame: InstructionTranslatorBase) -> Handling:
@@ -36,7 +38,15 @@ def around(frame: InstructionTranslatorBase) -> Handling:
         if entry.target.opname == "PUSH_EXC_INFO":
             found = max(found, _kind(frame, entry.target))
         entry = entry.target.exn_tab_entry
-    return found
+    return (
+        Handling.CATCHES_OUT_OF_MEMORY if seen and found is Handling.CATCHES and _names_memory(frame.f_code) else found
+    )
+
+
+def _names_memory(code: CodeType) -> bool:
+    """By the error's class, or by its message."""
+    words = (word.lower().replace(" ", "") for word in (*code.co_names, *code.co_consts) if isinstance(word, str))
+    return any("outofmemory" in word for word in words)
 
 
 def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handling:

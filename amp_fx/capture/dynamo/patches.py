@@ -28,9 +28,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from amp_fx.capture.dynamo import branches, guards, handlers
 from amp_fx.capture.dynamo.handlers import Handling
-from amp_fx.compat import graphs, keys, modules, sizes, switches
+from amp_fx.compat import graphs, keys, modules, patching, sizes, switches
 from amp_fx.compat.patching import Patch, patch
 from amp_fx.compat.state import State, clear_cache
+from amp_fx.runtime.weights import TRACED_AS, StandIn
 from amp_fx.support import source
 
 Original = Callable[..., Any]
@@ -72,6 +73,7 @@ class Tracing:
     caught_at: list[traceback.FrameSummary] = field(default_factory=list)  # a kernel inside a `try` with an `except`
     failed_guards: list[str] = field(default_factory=list)  # those of the frame's earlier graphs
     context_values: dict[object, list[Variable]] = field(default_factory=dict)  # of context variables that are set
+    frozen_weights: dict[int, Tensor] = field(default_factory=dict)  # by the id of what Dynamo takes them for
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
@@ -149,7 +151,7 @@ def _start(tracing: Tracing, frame: Translator) -> None:
     elif frame.f_code.co_argcount and not tracing.reports_is_compiling:
         owner = frame.symbolic_locals.get(frame.f_code.co_varnames[0])
         value = _behind(owner) if owner is not None and owner.is_realized() else None
-        if _is_compiled(inspect.getattr_static(type(value), frame.f_code.co_name, None)):
+        if modules.is_compiled(inspect.getattr_static(type(value), frame.f_code.co_name, None)):
             break_graph(_INNER_COMPILE)
 
 
@@ -172,9 +174,10 @@ def _test(step: Original, frame: Translator) -> bool:
 
 def _note_kernel(tracing: Tracing, frame: Translator) -> None:
     handling = handlers.around(frame)
-    if handling and not tracing.is_call:
+    is_final = handling is Handling.CATCHES_OUT_OF_MEMORY and not tracing.reports_is_compiling  # it is never retried
+    if handling and (is_final or not tracing.is_call):
         break_graph(IN_TRY)
-    if handling is Handling.CATCHES and not tracing.caught_at:
+    if handling >= Handling.CATCHES and not tracing.caught_at:
         tracing.caught_at = torch._guards.TracingContext.extract_stack()
 
 
@@ -251,7 +254,7 @@ def _call_wrapped(tracing: Tracing, call: Original, function: Any, *args: object
     """The source would be inlined, past the autocast rules of TorchScript or the backend of a `torch.compile`."""
     if isinstance(function.wrapper_obj, getattr(torch.jit, "ScriptFunction", ())) and State.current().enabled:
         raise ScriptBreak(f"{getattr(function.wrapper_obj, 'name', 'it')} is a TorchScript function")
-    if _is_compiled(function.wrapper_obj) and not tracing.reports_is_compiling:
+    if modules.is_compiled(function.wrapper_obj) and not tracing.reports_is_compiling:
         break_graph(_INNER_COMPILE)
     return call(function, *args, **kwargs)
 
@@ -382,7 +385,11 @@ def _choose_sizes(tracing: Tracing, choose: Original, *args: object, **kwargs: o
 
 @_around(f"{_VARIABLES}.builder:VariableBuilder._wrap")
 def _wrap(tracing: Tracing, wrap: Original, builder: VariableBuilder, value: Any) -> Variable:
-    """NumPy's values would become tensors, and promote as such."""
+    """NumPy's values would become tensors, and promote as such. A frozen weight would be an unknown subclass."""
+    if issubclass(type(value), Tensor) and TRACED_AS in vars(value):
+        return _wrap_frozen_weight(tracing, wrap, builder, value)
+    if type(value) is StandIn:
+        break_graph("a view of a frozen weight is made outside the graph")
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic) and type(value).__name__ in _EXACT_NUMPY_TYPES:
         builder.install_guards(GuardBuilder.EQUALS_MATCH if type(value).__name__ != "bool" else GuardBuilder.ID_MATCH)
@@ -392,13 +399,25 @@ def _wrap(tracing: Tracing, wrap: Original, builder: VariableBuilder, value: Any
     return wrap(builder, value)
 
 
+def _wrap_frozen_weight(tracing: Tracing, wrap: Original, builder: VariableBuilder, shown: Tensor) -> Variable:
+    """Trace and guard the plain tensor that it looks like. Python and the graph still get the weight itself."""
+    plain = getattr(shown, TRACED_AS)
+    tracing.frozen_weights[id(plain)] = shown
+    with patching.Replaced(builder, "install_guards", lambda _: lambda *guards: None):
+        variable = wrap(builder, plain)
+    guarded, layouts = AttrSource(builder.source, TRACED_AS), builder.tx.output.input_source_to_sizes_strides
+    layouts[guarded] = layouts[builder.source]
+    install_guard(guarded.make_guard(GuardBuilder.TENSOR_MATCH))
+    return variable
+
+
 @_around(f"{_VARIABLES}.builder:VariableBuilder.wrap_module")
 def _wrap_module(tracing: Tracing, wrap: Original, builder: VariableBuilder, module: torch.nn.Module) -> Variable:
     """A scripted or compiled module would be inlined, and an edit of a GraphModule would not be seen."""
     if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
         raise ScriptBreak(f"{getattr(module, 'original_name', 'it')} is a TorchScript module")
     own = vars(module)
-    is_compiled = any(_is_compiled(own.get(name)) for name in ("forward", modules.CALL_OVERRIDE))
+    is_compiled = any(modules.is_compiled(own.get(name)) for name in ("forward", modules.CALL_OVERRIDE))
     if is_compiled and module is not tracing.entered and not tracing.reports_is_compiling:
         break_graph(_INNER_COMPILE)
     if graphs.has_own_graph(module):  # `recompile()` changes its class, which no guard watches
@@ -414,10 +433,6 @@ def _behind(variable: Variable) -> object:
 
 def _last_node(frame: Translator) -> torch.fx.Node:
     return frame.output.graph._root.prev
-
-
-def _is_compiled(function: object) -> bool:
-    return inspect.isfunction(function) and "get_compiler_config" in vars(function)
 
 
 def _is_numbers(value: Variable) -> bool:

@@ -7,17 +7,17 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import graphs
-from amp_fx.policy import Rule
-from amp_fx.runtime import module_regions
+from amp_fx.compat import dispatcher, graphs
+from amp_fx.passes import marks
+from amp_fx.policy.selection import Region
 from amp_fx.runtime.casts import widened
-from amp_fx.runtime.module_regions import ModuleRule
+from amp_fx.runtime.regions import run_inside
 from amp_fx.support import source
 from amp_fx.support.errors import ArgumentError
 
@@ -25,42 +25,51 @@ from amp_fx.support.errors import ArgumentError
 _lines: "weakref.WeakKeyDictionary[nn.Module, dict[source.SourceLine, fx.Node]]" = weakref.WeakKeyDictionary()
 
 
-def forward_with_regions(model: nn.Module, rules: dict[str, ModuleRule], device: str) -> Callable[..., object] | None:
+def forward_with_regions(model: nn.Module, regions: dict[str, Region]) -> Callable[..., object] | None:
     """The `forward` of `model`, with regions for its markers and its traced-away modules. None if it has none."""
-    for prefix, inner in model.named_modules() if rules else ():
+    for prefix, inner in model.named_modules() if regions else ():
         if prefix and isinstance(inner, fx.GraphModule):
             for path in [f"{prefix}.{each}" for node in inner.graph.nodes for each in traced_away(node).values()]:
-                if path in rules:
+                if path in regions:
                     raise ArgumentError(
                         f"The policy overrides {path!r}, which the GraphModule {prefix!r} never calls. "
                         "Override that GraphModule, or transform it by itself."
                     )
     if not graphs.has_own_graph(model):
         return None
-    if not set(rules) - {""} and not model.graph.find_nodes(op="call_function", target=graphs.ENTER_AUTOCAST):
+    if not set(regions) - {""} and not model.graph.find_nodes(op="call_function", target=graphs.ENTER_AUTOCAST):
         return None
     graph = graphs.copy_of(model.graph)
     _markers_to_regions(graph)
-    around = {node: {call: path for call, path in traced_away(node).items() if path in rules} for node in graph.nodes}
+    around = {node: {call: path for call, path in traced_away(node).items() if path in regions} for node in graph.nodes}
     for node, calls in around.items():
         for call, path in calls.items():
-            for given in node.all_input_nodes if rules[path].rule is Rule.FP32 else ():
+            for given in node.all_input_nodes if regions[path].widens_inputs else ():
                 if given.op != "get_attr" and call not in around.get(given, calls):
                     with graph.inserting_before(node):
-                        node.replace_input_with(given, wide := graph.call_function(widened, (given, device)))
+                        node.replace_input_with(
+                            given, wide := graph.call_function(widened, (given, regions[path].device))
+                        )
                     wide.meta = {key: value for key, value in node.meta.items() if key == "nn_module_stack"}
         if calls:
             function = graphs.as_function(node)
             for path in reversed(calls.values()):
-                function = module_regions.inside(rules[path], device, function)
+                function = _inside(regions[path], function)
             graphs.retarget(node, function)
     code, generated = graphs.generate(graph)
     _lines.setdefault(model, {}).update(_assignments(graph, code.src, generated))
     forward = functools.partial(generated, model)
-    return module_regions.inside(rules[""], device, forward) if "" in rules else forward
+    return _inside(regions[""], forward) if "" in regions else forward
 
 
-def nodes_by_line(model: fx.GraphModule) -> dict[source.SourceLine, fx.Node]:
+def _inside(region: Region, function: Callable[..., object]) -> Callable[..., object]:
+    def inside_module(*args: object, **kwargs: object) -> object:
+        return run_inside(region, function, *args, **kwargs)
+
+    return dispatcher.untraced(inside_module, callees=False)
+
+
+def _nodes_by_line(model: fx.GraphModule) -> dict[source.SourceLine, fx.Node]:
     """The node behind each line of the code that has been generated for `model`."""
     return _assignments(model.graph, model.code, inspect.unwrap(type(model).forward)) | _lines.get(model, {})
 
@@ -103,3 +112,22 @@ def traced_away(node: fx.Node) -> dict[str, str]:
     """The path of each module call that `node` is part of, outermost first, under a key for that call."""
     stack = graphs.module_calls(node) if node.op.startswith("call_") else {}
     return {call: path for call, (path, _) in stack.items() if path and (node.op, node.target) != ("call_module", path)}
+
+
+def restore_origins(nodes: Iterable[fx.Node], model: nn.Module) -> None:
+    """Give the nodes that are traced from a GraphModule what its own nodes know.
+
+    Each gets the metadata of earlier passes and, if the whole model is one graph, its module and line.
+    """
+    sources = [each for each in model.modules() if graphs.has_own_graph(each)]
+    lines = {line: (node, each) for each in sources for line, node in _nodes_by_line(each).items()}
+    for node in nodes if lines else ():
+        for original, owner in filter(None, map(lines.get, source.frames(node))):
+            node.meta |= marks.of_other_passes(original)
+            if annotations := graphs.annotations(original):
+                node.meta["custom"] = marks.without_ours(annotations) | graphs.annotations(node)
+            if owner is model and original.meta.get("stack_trace"):
+                node.meta["stack_trace"] = original.meta["stack_trace"]
+            if owner is model and original.op != "call_module" and graphs.module_calls(original):
+                node.meta["nn_module_stack"] = graphs.module_calls(original)
+                marks.set_module(node, marks.module_of(original))

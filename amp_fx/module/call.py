@@ -1,0 +1,232 @@
+"""The one path of a call. It takes the first of these branches that fits:
+
+1. the graph that the user has edited;
+2. a cached graph whose guards hold, with no more around it than those guards expect;
+3. into the graph that `torch.export` is recording;
+4. no graph, but autocast itself;
+5. the capturer, which finds a graph, or captures one, or runs the model in pieces.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import torch
+from torch import fx, nn
+
+from amp_fx.capture import exporting
+from amp_fx.capture.breaks import GraphFailed
+from amp_fx.compat import dispatcher, exports, keys, state, tensors, tracers
+from amp_fx.module import examples, io_types, views
+from amp_fx.module.session import Exporting, Session
+from amp_fx.passes.sharing import Form
+from amp_fx.runtime import casts, context, eager, suspension, wrappers
+from amp_fx.runtime.weights import WeightView
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, NoGraphError
+from amp_fx.support.threads import OnePerThread
+
+if TYPE_CHECKING:
+    from amp_fx.capture.dynamo.captured import Captured
+
+Target = Callable[..., object]
+
+_MISS = object()
+
+
+class Part(NamedTuple):
+    """The `forward` of one of the model's modules, which an applied model runs in place of the whole."""
+
+    path: str
+    module: nn.Module
+    forward: Target
+    is_compiled: bool = False  # by a `torch.compile` that the call has yet to enter
+
+
+@dispatcher.untraced
+def call(
+    session: Session, args: tuple[object, ...], kwargs: dict[str, object], compiler: object, part: Part | None = None
+) -> object:
+    """Run the session's own target, or else `part`. `compiler` is that of a `torch.compile` around the call."""
+    session.follow_edits()
+    compiler, batch, settings = compiler or session.compiler, Batch(args, kwargs), session.settings
+    if session.edit is not None:
+        return views.run_edited(session, batch)
+    has_graph = compiler or (settings.asks_for_graphs if session.is_applied else settings.capture is not False)
+    # The modules of an applied model share their casts within the script's autocast block, as they would in eager.
+    form = Form.METHOD_STEP if session.is_applied and not settings.recompute and state.nesting() else Form.WHOLE_CALL
+    try:
+        if has_graph and not compiler and (result := _from_cache(session, form, part, batch)) is not _MISS:
+            return result
+    except GraphFailed:
+        has_graph = False
+    if args and isinstance(args[0], fx.Proxy):
+        raise NoGraphError(
+            "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
+        )
+
+    def run() -> object:
+        return (part.forward if part else session.target)(*args, **kwargs)
+
+    if exports.is_tracing():
+        return _finished(session, _recorded(session, run), batch, part)
+    if session.exporting is not None or _is_traced():
+        with session.running(WeightView.ORIGINAL_DTYPES):
+            result = run()
+        return _finished(session, result, batch, part)
+    path, graph = part.path if part else "", None
+    if not path and session.example is None:
+        examples.keep_first(session, batch)
+    if not has_graph or (capturer := session.capturer(compiler, form)) is None:
+        with session.running(run_compiled=_compiled_runner(session)), _compiled_modules_wrapped(session):
+            examples.note(session, path, batch, part.module.forward if part else session.forward)
+            result = run()
+    else:
+        caller = _caller()
+        with session.running(has_graphs=True):
+            _note_guard_keys(session, caller)
+            result, graph = capturer.run(path, part.forward if part else session.target, batch)
+    return _finished(session, result, batch, part, graph)
+
+
+@dispatcher.untraced
+def call_method(
+    session: Session, name: str, method: Target, batch: Batch, compiler: object = None, part: Part | None = None
+) -> object:
+    """Run Python that calls the model's modules, such as `generate` or a hook, as one autocast block."""
+    session.follow_edits()
+    compiler, run = compiler or session.compiler, functools.partial(method, *batch.args, **batch.kwargs)
+    if session.edit is not None:
+        with session.running(run_step=_refuse_edited), _all_wrapped(session):
+            return _finished(session, run(), batch, part)
+    if exports.is_tracing():
+        return _finished(session, _recorded(session, run), batch, part)
+    with contextlib.ExitStack() as blocks:
+        if session.exporting is not None or _is_traced():
+            blocks.enter_context(session.running(WeightView.ORIGINAL_DTYPES))
+        elif compiler or session.settings.asks_for_graphs or (part is not None and part.is_compiled):
+            step = functools.partial(_run_as_graph, session, compiler)
+            blocks.enter_context(session.running(has_graphs=True, run_step=step, run_compiled=step))
+            blocks.enter_context(_all_wrapped(session))
+        else:
+            blocks.enter_context(session.running(run_compiled=_compiled_runner(session)))
+            blocks.enter_context(_compiled_modules_wrapped(session))
+            if name not in session.watched_methods:
+                blocks.enter_context(examples.watching_modules(session, name))
+        blocks.enter_context(casts.cleared_by_optimizers.applied())
+        result = run()
+    return _finished(session, result, batch, part)
+
+
+def _finished(
+    session: Session, result: object, batch: Batch, part: Part | None, graph: "Captured | None" = None
+) -> object:
+    """What the caller gets of the model's result."""
+    if (frozen := session.frozen) is not None:
+        if frozen.is_narrowing_pending and not session.breaks and session.exporting is None:
+            frozen.narrow_if_idle()
+        result = frozen.detached(result)
+    if isinstance(result, suspension.SUSPENDED):
+        return suspension.resumed_by(lambda step: call_method(session, "", step, Batch(), part=part), result)
+    if session.settings.keep_io_types is False:
+        return result
+    return io_types.restored(session, result, batch, part.module if part else session.model, graph)
+
+
+def _is_traced() -> bool:
+    """These tracers and transforms need to see each operator."""
+    return tracers.traced_below_autocast() or tensors.in_func_transform()
+
+
+# A cached graph. Entering the whole policy takes longer than a small model does, and a graph needs none of it.
+
+
+def _caller() -> object:
+    """The state of this thread. Its dispatch keys tell of any tracer, transform or autocast around the call."""
+    return torch.is_grad_enabled(), *keys.current()
+
+
+def _note_guard_keys(session: Session, caller: object) -> None:
+    if all(known != caller for known, _ in session.guard_keys):
+        with keys.for_guards():
+            session.guard_keys.append((caller, OnePerThread(functools.partial(keys.forced, *keys.current()))))
+
+
+def _from_cache(session: Session, form: Form, part: Part | None, batch: Batch) -> object:
+    caller, capturer = _caller(), session.capturers.get((None, False, form))
+    for known, guard_keys in session.guard_keys if capturer else ():  # noqa: B007
+        if known == caller:
+            break
+    else:
+        return _MISS
+    assert capturer is not None
+    (device, dtype, enabled), active = session.settings.autocast, context.active
+    with session.installed():
+        outer, outer_dtype = active.value, torch.get_autocast_dtype(device)
+        sets_dtype = enabled is not None and outer_dtype != dtype
+        try:
+            active.value, target = session.new_call(), part.forward if part else session.target
+            if sets_dtype:
+                torch.set_autocast_dtype(device, dtype)
+            with guard_keys.value:
+                graph = capturer.cache.find(part.path if part else "", target, batch.args, batch.kwargs)
+            if graph is None or (sets_dtype and state.nesting()):  # the cache of that block has the other dtype
+                return _MISS
+            result = graph.call(target, batch.args, batch.kwargs)
+        finally:
+            active.value = outer
+            if sets_dtype:
+                torch.set_autocast_dtype(device, outer_dtype)
+    return _finished(session, result, batch, part, graph.captured)
+
+
+def _recorded(session: Session, run: Callable[[], object]) -> object:
+    export = session.exporting or Exporting()
+    needs_one_dtype = export.needs_one_dtype or torch.onnx.is_in_onnx_export()
+    kernels = exports.onednn(session.uses_onednn and not needs_one_dtype)  # ONNX has none of its operators
+    with session.running(WeightView.STORED, previewing=True, handler=eager.under_tracer), kernels:
+        recording = exporting.trace(exports.tracer(), run, session.model, session.frozen_weights, needs_one_dtype)
+    export.recordings.append(recording)
+    return recording.result
+
+
+# The modules that are called inside a call
+
+
+@dispatcher.untraced
+def _run_as_graph(
+    session: Session, default_compiler: object, module: nn.Module, forward: Target, batch: Batch, compiler: object
+) -> object:
+    running, path = context.current(), session.path_of(module)
+    with context.active.set(replace(running, run_step=None, run_compiled=None)):
+        # No guard tells a call in the scope of an override of operators from one outside it.
+        is_in_scope = running.rulebook.overrides_operators(running.scope)
+        if is_in_scope or (capturer := session.capturer(compiler or default_compiler, Form.METHOD_STEP)) is None:
+            return forward(*batch.args, **batch.kwargs)
+        return capturer.run(path, forward, batch)[0]
+
+
+def _compiled_runner(session: Session) -> context.RunModule | None:
+    """The model's own `torch.compile` knows autocast, but neither other rules nor frozen weights."""
+    is_plain = session.frozen is None and session.settings.rulebook.needs_only_autocast
+    return None if is_plain else functools.partial(_run_as_graph, session, None)
+
+
+def _compiled_modules_wrapped(session: Session) -> contextlib.AbstractContextManager[None]:
+    """The model itself counts too, since `generate` compiles that for a static cache."""
+    if session.is_applied or _compiled_runner(session) is None:
+        return contextlib.nullcontext()
+    return wrappers.attached(session.key, [(module, ["forward"], None) for module in session.may_be_compiled])
+
+
+def _all_wrapped(session: Session) -> contextlib.AbstractContextManager[None]:
+    found = () if session.is_applied else session.model.modules()
+    return wrappers.attached(
+        session.key, [(module, ["forward"], None) for module in found if wrappers.can_wrap(module)]
+    )
+
+
+def _refuse_edited(*_: object) -> NoReturn:
+    raise AmpFxError("This module's graph was edited, and its other methods would not run the edit. Call it directly.")

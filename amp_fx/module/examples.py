@@ -1,0 +1,198 @@
+"""The calls from which graphs are captured when somebody asks, and the dry runs that capture them.
+
+The model's own example is kept whole. Of the other calls that ran with no graph, only the outline is kept.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from amp_fx.capture.breaks import Cause, TraceFailure
+from amp_fx.compat import autograd, dispatcher, modules, tensors
+from amp_fx.compat.state import State
+from amp_fx.module import io_types
+from amp_fx.module.session import Seen, Session
+from amp_fx.policy.settings import tensors_of
+from amp_fx.runtime import context, wrappers
+from amp_fx.support import copies, source
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line
+
+if TYPE_CHECKING:
+    from amp_fx.capture.dynamo.captured import Captured
+
+_MOST_BYTES = 1 << 20  # of a tensor of integers whose values are kept
+
+
+def keep_first(session: Session, batch: Batch) -> None:
+    """Keep the arguments of the model's first call as its example, unless they hold objects that may change."""
+    if _is_plain((batch.args, batch.kwargs)):
+        with autograd.no_saved_tensor_hooks():
+            session.example = batch.copy()
+
+
+def note(session: Session, path: str, batch: Batch, forward: Callable[..., object]) -> bool:
+    """Keep the outline of a call that runs with no graph. Returns whether the module at `path` now has one.
+
+    An optional argument that is an object, such as a cache, is left out.
+    """
+    known = session.seen.get(path)
+    if known is not None and (known.state.enabled or not dispatcher.autocasting_devices()):
+        return True
+    kwargs = {name: value for name, value in batch.kwargs.items() if _is_plain(value)}
+    if not _is_plain(batch.args) or (len(kwargs) < len(batch.kwargs) and not Batch(batch.args, kwargs).fits(forward)):
+        return False
+    with tensors.no_modes():
+        session.seen[path] = Seen(Batch(batch.args, kwargs).map(_outline), State.current(), torch.is_grad_enabled())
+    session.forget_views() if known is None else session.forget_graphs()
+    return True
+
+
+def _is_plain(value: object) -> bool:
+    leaves = tensors.tree_leaves(value)
+    return all(
+        isinstance(leaf, Tensor | bool | int | float | str | torch.dtype | torch.device | None) for leaf in leaves
+    )
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    """Token ids and masks decide which path a model takes, and are small. Activations are neither."""
+    if tensor.layout != torch.strided or tensor.is_nested or type(tensor) not in (Tensor, nn.Parameter):
+        return tensor.detach()
+    is_kept = not tensor.is_floating_point() and tensor.nbytes <= _MOST_BYTES
+    with torch.inference_mode(False):
+        return tensor.clone() if is_kept else copies.blank(tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+def filled_in(outline: Batch) -> Batch:
+    """Arguments that a model can run on, and write to."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return outline.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+
+
+@contextlib.contextmanager
+def watching_modules(session: Session, method: str) -> Iterator[None]:
+    """In the first call of a method, `note` each module that it calls. The model itself is the last."""
+    running = context.current()
+
+    @dispatcher.untraced
+    def step(module: nn.Module, forward: Callable[..., object], batch: Batch, compiler: object) -> object:
+        if not note(session, session.path_of(module), batch, module.forward):  # then the modules inside it are tried
+            return forward(*batch.args, **batch.kwargs)
+        session.watched_methods.add(method)
+        if module is session.model:  # a wrapper that stayed would make the model's own `torch.compile` run twice
+            running.run_step = None
+            wrapped.close()
+        with context.active.set(replace(context.current(), run_step=None)):
+            return forward(*batch.args, **batch.kwargs)
+
+    running.run_step = step
+    with contextlib.ExitStack() as wrapped:
+        if not session.is_applied:
+            wrapped.enter_context(
+                wrappers.attached(session.key, [(module, ["forward"], None) for module in _uncompiled(session.model)])
+            )
+        yield
+    session.watched_methods.add(method)
+
+
+def _uncompiled(model: nn.Module) -> list[nn.Module]:
+    compiled = {id(inner) for module in modules.compiled_in(model) for inner in module.modules()}
+    return [module for module in model.modules() if wrappers.can_wrap(module) and id(module) not in compiled]
+
+
+# Capturing without a real call
+
+
+def capture_example(session: Session, *, has_graph: bool) -> None:
+    """Check the example that the user gave, if any, and capture its graph if calls will need that."""
+    if (example := session.example) is None:
+        return
+    example.check_fits(session.forward, "example_inputs and example_kwargs" if example.kwargs else "example_inputs")
+    settings, held = session.settings, tensors_of(session.model, example)
+    if any(map(nn.parameter.is_lazy, held)):  # tracing would initialise them
+        return
+    found = prepare(session, example) if has_graph else None
+    if isinstance(found, TraceFailure) and found.cause is Cause.RAISES:
+        try:
+            _replay(_on_copy(session), "", for_real=True)
+        except AmpFxError:
+            raise
+        except Exception as error:
+            place = source.of_stack(found.stack).suffix
+            raise ArgumentError(f"The model fails on example_inputs with {first_line(error)}{place}") from error
+    elsewhere = held and all(tensor.device.type != settings.device for tensor in held)
+    is_idle = found is None or isinstance(found, TraceFailure) or not found.lowered.changes_anything
+    if settings.enabled is not False and elsewhere and is_idle:
+        source.warn(
+            f"Nothing will be cast: device={settings.device!r}, but no tensor of the model or the examples is there. "
+            f"Move them, or pass device={held[0].device.type!r}, policy={settings.device!r} for the same rules here.",
+            NothingCastWarning,
+        )
+
+
+def prepare(session: Session, batch: Batch) -> "Captured | TraceFailure | None":
+    """Do all that this call of the model would stall for."""
+    found = session.preview(batch)
+    if session.settings.keep_io_types and found is not None and not isinstance(found, TraceFailure):
+        io_types.of_graph(session, found, batch)
+    return found
+
+
+def known_paths(session: Session) -> list[str]:
+    """The modules of which a call is known."""
+    return list(dict.fromkeys([*([""] if session.example is not None else []), *session.seen]))
+
+
+def capture_known_calls(session: Session) -> bool:
+    """Capture each known call that has no graph yet, and run nothing. Returns whether each is one whole graph."""
+    captured = {graph.root for graph in session.graphs}
+    whole = [_replay(session, path, for_real=False) for path in known_paths(session) if path not in captured]
+    return all(whole)
+
+
+def survey(session: Session) -> Session:
+    """A session that has captured each known call. Graph breaks take a real run, which is made on a copy."""
+    if capture_known_calls(session):
+        return session
+    copied = _on_copy(session)
+    for path in known_paths(session):
+        is_real = not path and session.example is not None
+        with contextlib.nullcontext() if is_real else contextlib.suppress(RuntimeError, ValueError):  # at the zeros
+            _replay(copied, path, for_real=True)
+    return copied
+
+
+def _on_copy(session: Session) -> Session:
+    return session.derived(copies.copy_model(session.model))
+
+
+@dispatcher.untraced
+def _replay(session: Session, path: str, *, for_real: bool) -> bool:
+    """Capture the known call of one module, in the mode that it had. Returns whether it is one whole graph."""
+    seen, example = session.seen.get(path), None if path else session.example
+    batch = filled_in(session.seen[path].batch) if example is None else example.deep_copy() if for_real else example
+    with contextlib.ExitStack() as blocks:
+        for block in (
+            copies.same_randomness(),
+            autograd.no_saved_tensor_hooks(),
+            session.running(previewing=True, has_graphs=True),
+        ):
+            blocks.enter_context(block)
+        if seen is not None:
+            blocks.enter_context(torch.set_grad_enabled(seen.grad))
+            if seen.state.enabled or session.settings.enabled is not None:
+                blocks.enter_context(seen.state.installed())
+        target = (
+            session.target
+            if example is not None or (session.method and not path)
+            else session.model.get_submodule(path).forward
+        )
+        if (capturer := session.capturer()) is None:
+            return False
+        found = capturer.run(path, target, batch)[1] if for_real else capturer.preview(path, target, batch)
+    return found is not None and not isinstance(found, TraceFailure)

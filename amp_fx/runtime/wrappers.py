@@ -1,0 +1,420 @@
+"""The one way in which amp_fx gets between a module and its methods.
+
+A `Link` puts wrappers on a module: for good if it is applied, and else for the length of a call. A wrapper
+
+1. starts a call of the applied model, if it is called from outside one;
+2. or hands `forward` to whoever runs the modules of the present call as graphs;
+3. and enters the region of any override.
+
+Wrappers are real bound methods, which frameworks can wrap and unwrap as they do a model's own. Dynamo traces them,
+ours and the user's, so all that decides their way is plain data that it can guard.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn, Protocol, cast
+
+import torch
+from torch import fx, nn
+
+from amp_fx.compat import dispatcher, graphs, modules, patching, tracers
+from amp_fx.compat.patching import ABSENT
+from amp_fx.policy.selection import Region
+from amp_fx.runtime import context, regions, suspension
+from amp_fx.runtime.cache_writes import WideningWrites
+from amp_fx.support import copies
+from amp_fx.support.batches import Batch
+from amp_fx.support.errors import AmpFxError
+
+Method = Callable[..., object]
+Wanted = tuple[nn.Module, Iterable[str], Region | None]  # a module, the methods to wrap, and its region
+
+LINK = "_amp_fx_link"  # the attribute that holds a module's `Link`
+_EXPORTING = "amp_fx.applied"  # annotates what Dynamo traces for `torch.export`, inside an applied model
+
+_is_dynamo_compiling, _does_more_than_forward = torch.compiler.is_dynamo_compiling, modules.does_more_than_forward
+_lock = threading.RLock()
+_owners: "weakref.WeakValueDictionary[str, Owner]" = weakref.WeakValueDictionary()  # by key
+
+
+class Owner(Protocol):
+    """What a wrapper needs of `amp_fx.apply`."""
+
+    key: str
+    model: nn.Module
+
+    def follow_changes(self) -> None:
+        """Take in the modules that have been added, and let go of those that have left."""
+
+    def starter(
+        self, module: nn.Module, name: str, batch: Batch, compiler: object
+    ) -> Callable[[Method], object] | None:
+        """What runs this method of `module` in mixed precision. None if it is to run as it is."""
+
+    def block_for_export(self) -> tuple[str, torch.dtype, bool] | None:
+        """The arguments of the autocast block that stands for a call in a strict `torch.export`."""
+
+    def reduced(self, plain: tuple[Any, ...]) -> tuple[object, ...]:
+        """How the applied model is pickled, given how the plain one is."""
+
+    def apply_to(self, copied: nn.Module) -> None:
+        """Do for a copy of the model what has been done for the model."""
+
+
+class Link:
+    """What amp_fx has put on one module. Several models can share it; called on its own, it follows the last."""
+
+    __slots__ = (
+        "applications",
+        "class_call",
+        "covered",
+        "idle_in",
+        "owners",
+        "plain_forward",
+        "regions",
+        "replaced",
+        "users",
+    )
+
+    def __init__(self) -> None:
+        self.owners: list[Owner] = []
+        self.applications: tuple[str, ...] = ()  # the keys of the owners
+        self.users: list[str] = []  # those, and the keys of the running calls that need the wrappers
+        self.regions: dict[str, Region | None] = {}  # by key. None while the overrides have yet to select
+        self.covered: tuple[str, ...] = ()  # the methods, beside `forward`, that a region covers
+        self.replaced: dict[str, tuple[object, object]] = {}  # what the module had of its own, and what it has now
+        self.plain_forward: object = ABSENT  # the wrapper, if all that it wraps is the class's `forward`
+        self.class_call: Callable[[], object] | None = None  # lets go of the class's own `__call__`
+        self.idle_in: tuple[str, ...] | None = ()  # the `applications` of the calls in which it has nothing to do
+
+    def update(self) -> None:
+        """After a change of the owners or the regions."""
+        self.applications = tuple(owner.key for owner in self.owners)
+        self.idle_in = None if self.regions else self.applications
+
+
+def link_of(module: object) -> Link | None:
+    """None for a module that has no wrappers."""
+    return vars(module).get(LINK) if isinstance(module, nn.Module) else None
+
+
+def owner_of(model: object) -> Any:
+    """The `Owner` whose whole model this is, if any."""
+    link = link_of(model)
+    return next((owner for owner in link.owners if owner.model is model), None) if link else None
+
+
+# Putting wrappers on, and taking them off
+
+
+def attach(module: nn.Module, key: str, names: Iterable[str], owner: Owner | None = None) -> None:
+    """Wrap these methods of `module`, until `detach` is called with the same key."""
+    own = vars(module)
+    with _lock:
+        link = own.get(LINK) or own.setdefault(LINK, Link())
+        if owner is None or owner not in link.owners:
+            link.users.append(key)
+            link.owners += [owner] if owner else []
+        if owner is not None:
+            _owners[key] = owner
+            link.update()
+        for name in (*names, "__reduce_ex__", modules.REPLICATE, *(["__deepcopy__"] if _copies_itself(module) else [])):
+            if name == "__call__":
+                link.class_call = link.class_call or _wrap_class_call(module)
+            elif name not in link.replaced:
+                link.replaced[name] = (own.get(name, ABSENT), wrapper := _wrapper(module, name))
+                own[name] = wrapper
+                if name == "forward" and isinstance(wrapper, types.MethodType):
+                    link.plain_forward = wrapper
+
+
+def detach(module: nn.Module, key: str) -> None:
+    """Undo one `attach`. After the last, the module is as it was."""
+    with _lock:
+        link = vars(module)[LINK]
+        link.users.remove(key)
+        if key not in link.users:
+            link.regions.pop(key, None)
+            link.owners = [owner for owner in link.owners if owner.key != key]
+            link.update()
+        if not link.users:
+            _strip(vars(module))
+            if link.class_call is not None:
+                link.class_call()
+
+
+def set_region(module: nn.Module, key: str, region: Region | None) -> None:
+    """Give a module that is attached its region, for the calls that have this key."""
+    link = vars(module)[LINK]
+    if region is None:
+        link.regions.pop(key, None)
+    else:
+        link.regions[key], link.covered = region, covered_methods(cast(type, type(module)))
+    link.update()
+
+
+def await_region(module: nn.Module, key: str) -> None:
+    """Make the wrappers of a module that has just joined a model ask its owner, before they do anything else."""
+    (link := vars(module)[LINK]).regions.setdefault(key, None)
+    link.update()
+
+
+@contextlib.contextmanager
+def attached(key: str, wanted: Iterable[Wanted]) -> Iterator[None]:
+    """A block in which each of these modules has its wrappers and its region."""
+    done = []
+    try:
+        for module, names, region in wanted:
+            attach(module, key, names)
+            done.append(module)
+            if region is not None:
+                set_region(module, key, region)
+        yield
+    finally:
+        for module in done:
+            detach(module, key)
+
+
+@functools.lru_cache(maxsize=1024)
+def covered_methods(cls: type) -> tuple[str, ...]:
+    """The methods that a region covers beside `forward`, such as an autoencoder's `decode`."""
+    last = next((place for place, base in enumerate(cls.__mro__) if "forward" in vars(base)), len(cls.__mro__))
+    return modules.public_methods(cls, cls.__mro__[: last + 1])  # the classes above that are a framework's
+
+
+def names_for(module: nn.Module, region: Region | None) -> tuple[str, ...]:
+    """The methods to wrap for `region`."""
+    is_whole = region is not None and region.enabled is not None
+    return ("forward", *covered_methods(cast(type, type(module)))) if is_whole else ("forward",)
+
+
+def can_wrap(module: nn.Module) -> bool:
+    """Whether `module` has a `forward` in Python, and no policy of its own."""
+    return not isinstance(module, torch.jit.ScriptModule | modules.Delegate) and modules.has_forward(module)
+
+
+def has_our_forward(module: nn.Module) -> bool:
+    """Whether `forward` is our wrapper, and not one that somebody has put over it."""
+    own = vars(module)
+    return own.get("forward") is own[LINK].replaced.get("forward", (None, ABSENT))[1]
+
+
+def _strip(attributes: dict[str, object]) -> dict[str, object]:
+    """A wrapper that a framework has wrapped stays where it is, and does nothing without the link."""
+    link: Any = attributes.pop(LINK, None)
+    for name, (before, ours) in link.replaced.items() if link else ():
+        if _is_same_method(attributes.get(name), ours):
+            attributes.pop(name) if before is ABSENT else attributes.update({name: before})
+    return attributes
+
+
+def _is_same_method(found: object, ours: object) -> bool:
+    """A framework that takes its wrapper off may bind the method again."""
+    while isinstance(found, types.MethodType) and found is not ours and found != ours:
+        found = found.__func__
+    return found is ours or (isinstance(found, types.MethodType) and found == ours)
+
+
+def _wrapper(module: nn.Module, name: str) -> Method:
+    if name in _PLUMBING:
+        return types.MethodType(_PLUMBING[name], module)
+    inner = getattr(module, name)
+    if name not in vars(module) and inspect.ismethod(inner) and inner.__self__ is module:
+        return types.MethodType(_call_impl if name == modules.CALL else _method(name, inner.__func__), module)
+    wrapper = functools.partial(_enter, module, name, inner)
+    vars(wrapper).update(
+        enters_region=True, __name__=name, __doc__=inner.__doc__, __signature__=modules.signature_of(inner)
+    )
+    return wrapper
+
+
+@functools.lru_cache(maxsize=4096)
+def _method(name: str, like: Method) -> Method:
+    def method(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        link, call, function = getattr(module, LINK, None), context.active.value, getattr(type(module), name)
+        is_idle = link is None or (call is not None and link.idle_in == call.applications)
+        if is_idle and (name != "forward" or call is None or (call.run_step is None and call.run_compiled is None)):
+            return function(module, *args, **kwargs)
+        return _enter(module, name, functools.partial(function, module), *args, **kwargs)
+
+    # With `__wrapped__`, a framework that takes off its own wrapper would take this one too.
+    method.__name__, method.__doc__ = name, like.__doc__
+    vars(method).update(__signature__=modules.signature_of(like), enters_region=True)
+    return dispatcher.untraced(method, callees=False)
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """The wrapper of `Module._call_impl`. With no hook to run it does that method's work, so calls take no longer."""
+    if not _is_dynamo_compiling() and (link := (own := module.__dict__).get(LINK)) is not None:
+        forward, call = own.get("forward"), context.active.value
+        if forward is link.plain_forward and not _does_more_than_forward(own):
+            is_idle = call is not None and link.idle_in == call.applications and call.run_step is None
+            if is_idle and (call.run_compiled is None or not tracers.running_compiler()):  # type: ignore[union-attr]
+                return type(module).forward(module, *args, **kwargs)
+            return forward(*args, **kwargs)  # type: ignore[misc]
+    return _enter(module, modules.CALL, functools.partial(getattr(type(module), modules.CALL), module), *args, **kwargs)
+
+
+def _wrap_class_call(module: nn.Module) -> Callable[[], object] | None:
+    """Python looks `__call__` up on the class. So that is wrapped, and its other instances pass straight through.
+
+    Returns what undoes that, which the death of `module` does too.
+    """
+
+    def wrap(function: Method) -> Method:
+        @functools.wraps(function)
+        def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+            link, running = getattr(module, LINK, None), context.active.value
+            if link is None or (running is not None and link.applications == running.applications):
+                return function(module, *args, **kwargs)
+            return _enter(module, "__call__", functools.partial(function, module), *args, **kwargs)
+
+        return dispatcher.untraced(call, callees=False)
+
+    defining = next(base for base in type(module).__mro__ if "__call__" in vars(base))
+    if defining.__module__.startswith("torch.") or not inspect.isfunction(vars(defining)["__call__"]):
+        return None
+    (replaced := patching.Replaced(defining, "__call__", wrap)).__enter__()
+    return weakref.finalize(module, replaced.__exit__)
+
+
+# What a wrapper does
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _enter(module: nn.Module, name: str, inner: Method, /, *args: object, **kwargs: object) -> object:
+    link, call = getattr(module, LINK, None), context.active.value
+    if link is None:
+        return inner(*args, **kwargs)
+    if not _is_dynamo_compiling():
+        compiler = tracers.running_compiler() and tracers.users_compiler()
+        if (run := _runner(module, link, name, args, kwargs, compiler)) is not None:
+            return run(functools.partial(_in_region, module, name, inner))
+    elif _is_outside(link, call):
+        if _is_strict_export():
+            return _as_autocast_blocks(module, link.applications[-1], name, inner, args, kwargs)
+        tracers.break_here("an applied model captures its own graphs; compile it by itself")
+    elif name == "forward" and call is not None and call.run_compiled is not None:
+        tracers.break_here("amp_fx writes the policy into this module's graph, and then hands that to the backend")
+    return _in_region(module, name, inner, *args, **kwargs)
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _is_outside(link: Link, call: context.Call | None) -> bool:
+    if call is None or link.applications == call.applications:
+        return call is None and bool(link.applications)
+    return bool(link.applications) and not any(key in call.applications for key in link.applications)
+
+
+@dispatcher.untraced
+def _runner(
+    module: nn.Module, link: Link, name: str, args: tuple[object, ...], kwargs: dict[str, object], compiler: object
+) -> Callable[[Method], object] | None:
+    """Cases 1 and 2. It only chooses, so that a method which runs as it is stays in reach of the user's compiler."""
+    for owner in link.owners:
+        owner.follow_changes()
+    if _is_outside(link, call := context.active.value):
+        return link.owners[-1].starter(module, name, Batch(args, kwargs), compiler)
+    if call is None or name != "forward" or call.key not in link.users:
+        return None
+    if (run := call.run_compiled if compiler else call.run_step) is None:
+        return None
+    return dispatcher.untraced(lambda method: run(module, method, Batch(args, kwargs), compiler))
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _in_region(module: nn.Module, name: str, inner: Method, /, *args: object, **kwargs: object) -> object:
+    link, call = getattr(module, LINK, None), context.active.value
+    if link is None or call is None or (region := _region(module, link, call.key, name)) is None:
+        return inner(*args, **kwargs)
+    result = regions.enter(region, inner, *args, **kwargs)
+    if not isinstance(result, suspension.SUSPENDED):
+        return result
+    return suspension.resumed_by(functools.partial(regions.run_inside, region), result)
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _region(module: nn.Module, link: Link, key: str, name: str) -> Region | None:
+    """The region that a call of this method opens."""
+    if not link.regions or (region := link.regions.get(key)) is None:
+        return None
+    if name == "forward":
+        return region
+    if name == modules.CALL:  # if `forward` has been replaced since it was wrapped
+        return None if getattr(module.forward, "enters_region", False) else region
+    is_covered = region.enabled is not None and name in link.covered
+    return region if is_covered and not regions.is_inside(region.override) else None
+
+
+# A strict `torch.export` allows no graph break, so there the policy is written as autocast blocks.
+
+
+@tracers.constant_when_traced
+@dispatcher.untraced
+def _is_strict_export() -> bool:
+    return torch.compiler.is_exporting()
+
+
+@tracers.constant_when_traced
+@dispatcher.untraced
+def _outermost_block(key: str) -> tuple[str, torch.dtype, bool] | None:
+    return None if _EXPORTING in graphs.annotations() else _owners[key].block_for_export()
+
+
+def _as_autocast_blocks(
+    module: nn.Module, key: str, name: str, inner: Method, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    outermost, region = _outermost_block(key), _region(module, getattr(module, LINK), key, name)
+    if region is not None:
+        inner = functools.partial(regions.enter, region, inner)
+    if outermost is None:
+        return inner(*args, **kwargs)
+    with torch.autocast(*outermost), fx.traceback.annotate({_EXPORTING: True}), WideningWrites():
+        return inner(*args, **kwargs)
+
+
+# Copies. That of a whole applied model is applied again. Any other has no trace of amp_fx.
+
+
+def _copies_itself(module: nn.Module) -> bool:
+    return hasattr(type(module), "__deepcopy__")
+
+
+def _bare(module: nn.Module) -> Any:
+    bare = object.__new__(type(module))
+    vars(bare).update(_strip(dict(vars(module))))
+    return bare
+
+
+def _owner_to_copy(module: nn.Module) -> Owner | None:
+    return None if copies.copying.value is module else owner_of(module)
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
+    plain, owner = _bare(module).__reduce_ex__(protocol), _owner_to_copy(module)
+    return plain if owner is None else owner.reduced(plain)
+
+
+def _deep_copy(module: nn.Module, memo: dict[int, object]) -> nn.Module:
+    copied = copy.deepcopy(_bare(module), memo)
+    if (owner := _owner_to_copy(module)) is not None:
+        owner.apply_to(copied)
+    return copied
+
+
+def _refuse_replicas(module: nn.Module) -> NoReturn:
+    raise AmpFxError("nn.DataParallel cannot replicate a model under amp_fx. Use DistributedDataParallel.")
+
+
+_PLUMBING: dict[str, Method] = {
+    "__reduce_ex__": _reduce,
+    "__deepcopy__": _deep_copy,
+    modules.REPLICATE: _refuse_replicas,
+}
