@@ -2,14 +2,20 @@
 
 import contextlib
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 
-from amp_fx.module import examples, rounding, views
+from amp_fx.compat import modules, tensors
+from amp_fx.module import examples, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.models import with_own_modules
 from amp_fx.module.session import Session
+from amp_fx.passes import aliases, marks
+from amp_fx.passes.lower import Attribute
+from amp_fx.policy import Rule
 from amp_fx.runtime.frozen_weights import FrozenWeights
-from amp_fx.support import copies
+from amp_fx.support import copies, source
+from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError, NoGraphError
 
 
@@ -46,7 +52,7 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
     frozen = session.succeeded_by(weights.model, frozen=weights)
     frozen.seen = {path: call._replace(grad=False) for path, call in frozen.seen.items()}
     is_known = _learn_needs(frozen)
-    rounded = weights.round(*rounding.choose(frozen), frozen.settings.dtype) if compact else {}
+    rounded = weights.round(*_weights_to_round(frozen), frozen.settings.dtype) if compact else {}
     weights.separate(rounded, narrow=is_known)
     frozen.forget_graphs() if compact else frozen.forget_views()  # graphs have read the rounded weights as they were
     if frozen.example is not None and frozen.settings.capture is not False and not weights.is_narrowing_pending:
@@ -63,3 +69,57 @@ def _learn_needs(frozen: Session) -> bool:
     with contextlib.suppress(NoGraphError):
         return not views.without_inputs(frozen)[1].opaque_nodes()
     return False
+
+
+# Which weights compact=True stores in the low dtype
+
+
+def _weights_to_round(session: Session) -> tuple[set[str], set[str]]:
+    """The names of the weights to round, and of those that must stay as they are, even if they are only ever cast."""
+    dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(session)
+    weights = {
+        name: each
+        for name, each in session.model.named_parameters(remove_duplicate=False)
+        if each.dim() >= 2 and each.dtype == torch.float32 and type(each) is nn.Parameter
+    }
+    whole = {id(each) for name, each in weights.items() if name in exempt}
+    unfit = [name for name, each in weights.items() if id(each) not in whole and not _fits(each, dtype)]
+    if unfit:
+        more = f" and {len(unfit) - 1} more" * (len(unfit) > 1)
+        source.warn(
+            f"compact=True keeps {unfit[0]!r}{more} in float32: the values do not fit the range of {dtype_name(dtype)}."
+        )
+    return {name for name, each in weights.items() if id(each) not in whole} - {*unfit}, set(unfit)
+
+
+def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
+    peak = 0 if weight.is_meta or tensors.is_fake(weight) else tensors.peak(weight)
+    return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
+
+
+def _overridden(session: Session) -> set[str]:
+    """The tensors whose innermost module with a region has casting off."""
+    is_off = {"": False}
+    for path, _ in session.model.named_modules(remove_duplicate=False):
+        enabled = session.regions[path].enabled if path in session.regions else None
+        is_off[path] = is_off[path.rpartition(".")[0]] if enabled is None else not enabled
+    names = (name for name, _, _ in modules.tensor_slots(session.model, remove_duplicate=False))
+    return {name for name in names if is_off[name.rpartition(".")[0]]}
+
+
+def _seen_in_graphs(session: Session) -> set[str]:
+    """The tensors that a graph writes to, or gives to a call that is overridden to fp32."""
+    rulebook, found = session.settings.rulebook, set()
+
+    def is_overridden(node: fx.Node) -> bool:
+        if (decision := marks.decision_of(node)) is None:
+            return False
+        is_off = rulebook.disabling_override(decision.site.overrides) is not None
+        return is_off or (decision.is_override and decision.rule is Rule.FP32)
+
+    for lowered in (each.lowered for each in session.graphs):
+        read = [each for node in lowered.graph.nodes if is_overridden(node) for each in node.all_input_nodes]
+        needed = aliases.written(lowered.graph) | aliases.of(lowered.graph, read)
+        inputs = zip(lowered.graph.find_nodes(op="placeholder"), lowered.signature.inputs, strict=True)
+        found |= {each.origin.name for node, each in inputs if node in needed and isinstance(each.origin, Attribute)}
+    return found

@@ -1,11 +1,14 @@
 """`transform`: checks the arguments, and captures the example."""
 
 import dataclasses
+import functools
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from amp_fx.module import examples, rebinding
+from amp_fx.compat import modules
+from amp_fx.module import examples
+from amp_fx.module.applied import Application
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Function, Model, as_module
 from amp_fx.module.session import Session
@@ -70,7 +73,7 @@ def transform(
     else:
         session = Session(root, settings, method, example)
     if root is not model:
-        rebinding.allow()
+        _allow_rebinding()
     if example is not None:
         examples.capture_example(session, has_graph=session.settings.capture is not False)
     return module_for(session, like=root) if method is None else MixedModule(session)
@@ -87,3 +90,22 @@ def _transformed_again(own: Settings, asked: Settings) -> Settings:
     if flags["capture"] is False and (flags["fullgraph"] or flags["recompute"]):
         flags["capture"] = None
     return dataclasses.replace(own, **flags)
+
+
+@functools.cache
+def _allow_rebinding() -> None:
+    """Let `model.forward = transform(model.forward)` work, which `nn.Module` would take for a new submodule."""
+    nn.modules.module.register_module_module_registration_hook(_assigned)
+
+
+def _assigned(parent: nn.Module, name: str, value: nn.Module | None) -> None:
+    if not isinstance(value, MixedModule) or not callable(getattr(type(parent), name, None)):
+        return
+    session = session_of(value)
+    modules.drop_next_registration(parent, value)
+    if session.model is not parent:
+        vars(parent)[name] = value
+        return
+    if session.own_forward is not None:  # the assignment has already removed it
+        vars(parent)[name] = session.own_forward
+    Application(session, only=name)

@@ -17,7 +17,6 @@ from amp_fx.passes import (
     fold,
     marks,
     memory,
-    narrow,
     one_dtype,
     peephole,
     plan,
@@ -26,11 +25,10 @@ from amp_fx.passes import (
     regions,
     rewrite,
     round_trips,
-    widen,
+    stored,
 )
-from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Inline, RunOpaque, SetDtype, Sharing
 from amp_fx.passes.lower import Traced, lower
-from amp_fx.passes.marks import Backward
+from amp_fx.passes.marks import Backward, CastAtRunTime, CastInputs, Inline, RunOpaque, SetDtype, Sharing
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.policy import rules
@@ -270,14 +268,14 @@ def test_what_would_take_more_room_is_not_folded():
 def test_a_weight_that_is_only_cast_is_read_as_it_is_stored():
     graph = rewritten(traced(lambda x, w: x @ w, *matrices(2)))
     weight = Weight("w", torch.randn(4, 4, dtype=BF16), FP32, requires_grad=False)
-    narrow.read_as_stored(graph.find_nodes(op="placeholder")[1], weight)
+    stored.read_as_stored(graph.find_nodes(op="placeholder")[1], weight)
     assert (targets(graph), weight.needs) == (["to", "matmul"], {BF16})
 
 
 def test_a_weight_that_is_also_read_in_fp32_cannot_be_narrow():
     graph = rewritten(traced(lambda x, w: x @ w + w, *matrices(2)))
     with pytest.raises(amp_fx.AmpFxError, match="freeze dropped them"):
-        narrow.read_as_stored(
+        stored.read_as_stored(
             graph.find_nodes(op="placeholder")[1], Weight("w", torch.ones(4, 4).bfloat16(), FP32, False)
         )
 
@@ -288,7 +286,7 @@ def test_a_weight_that_is_also_read_in_fp32_cannot_be_narrow():
 def reading_rounded(function, *inputs):
     """The last input is a weight that is stored in bfloat16."""
     graph = rewritten(traced(function, *inputs))
-    widen.read_rounded(graph.find_nodes(op="placeholder")[-1], "w", BF16, Form.ALONE)
+    stored.read_rounded(graph.find_nodes(op="placeholder")[-1], "w", BF16, Form.ALONE)
     graph.lint()
     return graph
 

@@ -13,7 +13,7 @@ from amp_fx.passes.lower import Lowered, Target, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
 from amp_fx.runtime import context
-from amp_fx.runtime.cache_writes import WideningWrites
+from amp_fx.runtime.casts import WideningWrites
 from amp_fx.runtime.regions import annotations
 from amp_fx.runtime.weights import Weight
 from amp_fx.support import source

@@ -270,3 +270,61 @@ def untraced(function: Function, *, callees: bool = True) -> Function:
     """Keep Dynamo from compiling `function` when it runs, and by default all that it calls."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL if callees else _SKIP)
     return function
+
+
+# The keys of a thread, on which Dynamo's guard of each tensor depends
+
+
+_AUTOGRAD = tuple(
+    getattr(_C.DispatchKey, name)
+    for name in ("ADInplaceOrView", "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
+)
+_AUTOGRAD_KEYS = key_set(_AUTOGRAD)
+_excluded, _included = _C._dispatch_tls_local_exclude_set, _C._dispatch_tls_local_include_set
+
+
+forced_keys: Callable[..., contextlib.AbstractContextManager[object]] = _C._ForceDispatchKeyGuard
+
+
+def thread_keys() -> tuple[Keys, Keys]:
+    """The keys that this thread includes, and those that it excludes."""
+    return _included(), _excluded()
+
+
+def for_guards() -> contextlib.AbstractContextManager[object]:
+    """The block in which the guards of a whole graph are made and checked."""
+    return contextlib.nullcontext() if torch.is_grad_enabled() else AutogradHidden()
+
+
+class AutogradHidden:
+    """Makes `no_grad` and `inference_mode`, and the tensors of both, look alike, so that one graph serves them."""
+
+    __slots__ = ("_excluded", "_guard", "_included")
+
+    def __enter__(self) -> None:
+        self._included, self._excluded = _included(), _excluded()
+        self._guard = _C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS)
+        self._guard.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._guard.__exit__(*exception)
+
+    def caller_keys_restored(self, *, casting: bool) -> contextlib.AbstractContextManager[object]:
+        """The caller's own keys, for code that really runs."""
+        excluded = self._excluded if casting else self._excluded | CASTING_KEYS
+        return forced_keys(self._included, excluded)
+
+
+@contextlib.contextmanager
+def for_tracing() -> Iterator[None]:
+    """A tracer's operators reach the policy and autograd, whatever the guards are to see afterwards."""
+    hidden = [] if torch.is_inference_mode_enabled() else list(filter(_excluded().has, _AUTOGRAD))
+    for key in hidden:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    before = set_intercepting(EVERY_RULE, True)
+    try:
+        yield
+    finally:
+        set_intercepting(EVERY_RULE, before)
+        for key in hidden:
+            _C._dispatch_tls_set_dispatch_key_excluded(key, True)

@@ -1,5 +1,6 @@
-"""Facts about tensors, real or fake, that have no public API."""
+"""Facts about tensors, real or fake, and about their history, that have no public API."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -24,8 +25,6 @@ from torch.utils._pytree import (
     tree_map_only,
     tree_unflatten,
 )
-
-from amp_fx.compat import autograd
 
 __all__ = [
     "KeyPath",
@@ -210,7 +209,7 @@ def no_modes() -> Iterator[None]:
     script_tracer = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:
-        with _disable_current_modes(), autograd.no_saved_tensor_hooks():
+        with _disable_current_modes(), no_saved_tensor_hooks():
             yield
     finally:
         _C._set_tracing_state(script_tracer)
@@ -235,3 +234,73 @@ def weak_memory(tensor: Tensor) -> object:
 
 no_torch_function: Any = _C._disabled_torch_function_impl
 assert_later: Callable[[Tensor, str], None] = torch._assert_async
+
+
+def peak(values: Tensor) -> float:
+    """The largest finite magnitude. If all are finite, no copy is made."""
+    if not values.numel():
+        return 0.0
+    least, most = (each.item() for each in values.detach().aminmax())
+    if math.isfinite(least) and math.isfinite(most):
+        return max(-least, most)
+    return values.detach().nan_to_num(0, 0, 0).abs().max().item()
+
+
+# Autograd's history, and its saved-tensor hooks
+
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def leaves_behind(*outputs: Tensor) -> list[Tensor]:
+    """The tensors whose `grad` a backward pass from `outputs` would add to."""
+    seen: set[Any] = set()
+    pending = [each.grad_fn for each in outputs]
+    while pending:
+        if (node := pending.pop()) not in seen and node is not None:
+            seen.add(node)
+            pending += [successor for successor, _ in node.next_functions]
+    reached = [node.variable for node in seen if isinstance(node, _C._functions.AccumulateGrad)]
+    return reached + [each for each in outputs if each.is_leaf]
+
+
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """Hide what happens inside from the caller's saved-tensor hooks."""
+    stack = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        stack.append(hooks)
+        pop_saved_tensor_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            push_saved_tensor_hooks(*hooks)
+
+
+def as_non_leaf(tensor: Tensor) -> Tensor:
+    """Give a fresh tensor a history, in place, so that it requires grad and can still be written to."""
+    with torch.enable_grad():
+        return _Identity.apply(tensor, tensor.new_empty((), dtype=torch.float32).requires_grad_())
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that this thread is running, if any."""
+    return None if (number := _C._current_graph_task_id()) < 0 else number
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The pair that is in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+allows_saved_tensor_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks

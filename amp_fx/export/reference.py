@@ -1,12 +1,13 @@
 """What the module itself gives for a call of a plain graph. It runs on a copy that shares the weights."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, modules, tensors
+from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
 from amp_fx.export import caches
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.session import Dtypes, Exporting, Session
@@ -85,4 +86,63 @@ def plain(value: object, name: str = "the result") -> object:
     raise AmpFxError(
         f"A plain graph cannot hold {name}, which is a {type(value).__name__}. Make the model return tensors only; "
         "for a language model, pass use_cache=False in example_kwargs."
+    )
+
+
+# A graph, held against that
+
+
+def with_unit_sizes_checked(
+    exported: torch.export.ExportedProgram, model: Reference, example: Batch, tried: Container[tuple[int, int]] = ()
+) -> torch.export.ExportedProgram:
+    """`exported`, with a check for each size at whose value 1 it would be wrong, but for those `tried` elsewhere.
+
+    A tracer rules sizes of 0 and 1 out without a word: `if x.size(1) > 1` leaves no condition behind. Most graphs hold
+    for them all the same, so each dynamic size is tried at 1, against the model itself.
+    """
+    inputs = programs.user_inputs(exported)
+    places: dict[str, list[tuple[int, int]]] = {}  # the inputs and dimensions that have each size
+    for index, node in enumerate(inputs):
+        for dim, size in enumerate(getattr(graphs.value_of(node), "shape", ())):
+            if sizes.fixed_number(size) is None and (index, dim) not in tried:
+                places.setdefault(str(size), []).append((index, dim))
+    for same_size in places.values():
+        leaves, tree = tensors.tree_flatten((example.args, example.kwargs))
+        for index, dim in same_size:
+            leaves[index] = leaves[index].narrow(dim, 0, 1).contiguous()
+        if not agrees(exported, model, Batch(*tensors.tree_unflatten(leaves, tree)), may_raise=True):
+            index, dim = same_size[0]
+            programs.require_at_least_two(exported, inputs[index], dim)
+    return exported
+
+
+def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batch, *, may_raise: bool = False) -> bool:
+    """Whether the graph gives the model's bits for `batch`. One that cannot run here is taken to."""
+    if not can_run(exported, batch):
+        return True
+    shares_weights = not writes_to_parameters(exported)
+    try:
+        actual = outcome(scratch(exported.module(check_guards=False), shares_weights), batch)
+    except Exception:
+        return may_raise
+    with contextlib.suppress(Exception):
+        return trees.same_bits(actual, replace(model, shares_weights=shares_weights).result(batch))
+    return False
+
+
+def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:
+    """Whether the weights and the arguments have data."""
+    return not any(
+        tensor.is_meta or tensors.is_fake(tensor) for tensor in (*exported.state_dict.values(), *batch.tensors())
+    )
+
+
+def writes_to_parameters(exported: torch.export.ExportedProgram) -> bool:
+    """Whether the program writes to any tensor of the model's that is no buffer."""
+    harmless = {*exported.graph_signature.inputs_to_buffers, *exported.graph_signature.user_inputs}
+    held: list[fx.Node] = [node for node in exported.graph.find_nodes(op="placeholder") if node.name not in harmless]
+    storages = set().union(*map(graphs.storages_of, held))
+    return any(
+        graphs.is_in_place(node) and graphs.storages_of(node) & storages
+        for node in graphs.all_nodes(exported.graph_module)
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from amp_fx.export import reference, unit_sizes
+from amp_fx.export import reference
 from amp_fx.export.tracing import Trace
 from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError, first_line
@@ -18,9 +18,9 @@ _SKIP = "Nothing was written. check=False skips this check."
 
 def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
     """Raise unless the file gives what the module gives: its bits if `is_exact`, and else its shapes."""
-    if not unit_sizes.can_run(trace.exported, trace.example):
+    if not reference.can_run(trace.exported, trace.example):
         return
-    model = replace(trace.reference, shares_weights=not unit_sizes.writes_to_parameters(trace.exported))
+    model = replace(trace.reference, shares_weights=not reference.writes_to_parameters(trace.exported))
     try:
         loaded = load(trace, path)
     except Exception as error:

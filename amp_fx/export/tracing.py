@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture.exporting import Recording
 from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
-from amp_fx.export import caches, reference, unit_sizes
+from amp_fx.export import caches, reference
 from amp_fx.export.caches import Decoding
 from amp_fx.export.reference import Reference
 from amp_fx.module import examples, io_types, views
@@ -138,15 +138,15 @@ def _most_dynamic(
     if shapes is None and (doubled := _doubled(example)) is not None:
         with contextlib.suppress(AmpFxError):
             wider = _export(shell, doubled, _ALL)
-            if unit_sizes.agrees(wider, model, example):
-                return unit_sizes.checked(wider, model, doubled)
+            if reference.agrees(wider, model, example):
+                return reference.with_unit_sizes_checked(wider, model, doubled)
     try:
         exported = _export(shell, example, _ALL if shapes is None else shapes or None)
     except AmpFxError:
         if shapes is not None:
             raise
         return _export(shell, example, None)
-    return unit_sizes.checked(exported, model, example)
+    return reference.with_unit_sizes_checked(exported, model, example)
 
 
 def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> torch.export.ExportedProgram:
@@ -166,12 +166,12 @@ def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> 
     for index, dim in tried:  # such as that of the mask, which covers both the cache and the new tokens
         programs.forget_least_size(exported, graphs.value_of(programs.user_inputs(exported)[index]).shape[dim])
     for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
-        if not unit_sizes.agrees(exported, model, decoding.example(*lengths)):
+        if not reference.agrees(exported, model, decoding.example(*lengths)):
             raise AmpFxError(
                 f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
                 "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
             )
-    return unit_sizes.checked(exported, model, example, tried)
+    return reference.with_unit_sizes_checked(exported, model, example, tried)
 
 
 def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.ExportedProgram:

@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from amp_fx.capture import exporting
 from amp_fx.capture.breaks import GraphFailed
-from amp_fx.compat import dispatcher, exports, keys, state, tensors, tracers
+from amp_fx.compat import dispatcher, exports, state, tensors, tracers
 from amp_fx.module import examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
@@ -145,13 +145,15 @@ def _is_traced() -> bool:
 
 def _caller() -> object:
     """The state of this thread. Its dispatch keys tell of any tracer, transform or autocast around the call."""
-    return torch.is_grad_enabled(), *keys.current()
+    return torch.is_grad_enabled(), *dispatcher.thread_keys()
 
 
 def _note_guard_keys(session: Session, caller: object) -> None:
     if all(known != caller for known, _ in session.guard_keys):
-        with keys.for_guards():
-            session.guard_keys.append((caller, OnePerThread(functools.partial(keys.forced, *keys.current()))))
+        with dispatcher.for_guards():
+            session.guard_keys.append(
+                (caller, OnePerThread(functools.partial(dispatcher.forced_keys, *dispatcher.thread_keys())))
+            )
 
 
 def _from_cache(session: Session, form: Form, part: Part | None, batch: Batch) -> object:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.capture.breaks import Cause, TraceFailure
-from amp_fx.compat import autograd, dispatcher, modules, tensors
+from amp_fx.compat import dispatcher, modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module import io_types
 from amp_fx.module.session import Seen, Session
@@ -31,7 +31,7 @@ _MOST_BYTES = 1 << 20  # of a tensor of integers whose values are kept
 def keep_first(session: Session, batch: Batch) -> None:
     """Keep the arguments of the model's first call as its example, unless they hold objects that may change."""
     if _is_plain((batch.args, batch.kwargs)):
-        with autograd.no_saved_tensor_hooks():
+        with tensors.no_saved_tensor_hooks():
             session.example = batch.copy()
 
 
@@ -179,7 +179,7 @@ def _replay(session: Session, path: str, *, for_real: bool) -> bool:
     with contextlib.ExitStack() as blocks:
         for block in (
             copies.same_randomness(),
-            autograd.no_saved_tensor_hooks(),
+            tensors.no_saved_tensor_hooks(),
             session.running(previewing=True, has_graphs=True),
         ):
             blocks.enter_context(block)

@@ -12,8 +12,7 @@ from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
 from amp_fx.module import examples, io_types
 from amp_fx.module.session import Session
 from amp_fx.passes import standalone
-from amp_fx.passes.lower import Lowered
-from amp_fx.passes.signature import Attribute
+from amp_fx.passes.lower import Attribute, Lowered
 from amp_fx.passes.standalone import HOLDER, View
 from amp_fx.runtime import eager
 from amp_fx.runtime.weights import WeightView

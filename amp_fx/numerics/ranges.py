@@ -14,9 +14,8 @@ from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.numerics import boundaries
 from amp_fx.runtime import context, eager
-from amp_fx.support import flops, magnitudes
 from amp_fx.support.devices import dtype_name
-from amp_fx.support.invocation import Invocation
+from amp_fx.support.invocation import Invocation, count_flops
 
 
 class Site(NamedTuple):
@@ -146,7 +145,7 @@ class RangeWatch(tensors.TorchDispatchMode):
         made = [each for each in tensors.tensors_in(result) if each.dtype == self._low and each.numel()]
         if made and can_override:
             work: dict[torch.dtype, int] = {}
-            flops.count(work, invocation, result)
+            count_flops(work, invocation, result)
             self._findings.sites.setdefault(site, Usage()).flops += sum(work.values())
             self._recent[site] = self._recent.pop(site, None)
             self._producers[tensors.storage_id(made[0])] = site
@@ -168,13 +167,13 @@ class RangeWatch(tensors.TorchDispatchMode):
             exact = exact.clamp(min=0)
         inherited = max(
             (
-                magnitudes.peak(each.clamp(min=0) if exact.min() >= 0 else each)
+                tensors.peak(each.clamp(min=0) if exact.min() >= 0 else each)
                 for each in invocation.tensors()
                 if each.dtype == self._low
             ),
             default=0,
         )
-        size = magnitudes.peak(exact)
+        size = tensors.peak(exact)
         if size <= self._limit or (inherited > self._limit and size <= torch.finfo(self._low).max):
             return ""
         return f"{'an input' if invocation.op is graphs.TO_COPY else 'its result'} reaches {size:.3g}{self._bound}"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import autograd, modules, tensors
+from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module.models import modules_named_by
 from amp_fx.numerics import boundaries
@@ -108,7 +108,7 @@ class Sandbox:
         ):
             with around or contextlib.nullcontext():
                 result = call(*batch.args, **batch.kwargs)
-            outputs = {name: tensor.detach().clone() for name, tensor in results.named(result).items()}
+            outputs = {name: tensor.detach().clone() for name, tensor in trees.named(result).items()}
             return Outcome(result, outputs, self._gradients(result, sample, batch) if self._loss_fn else {})
 
     def run_fp32(self, call: Callable[..., object], sample: Sample) -> Outcome:
@@ -144,7 +144,7 @@ class Sandbox:
         named |= {f"input {i}": tensor for i, tensor in enumerate(batch.tensors())}
         wanted = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.is_leaf}
         # The loss may also reach tensors of the user's own, whose gradients must stay as they are.
-        before = {leaf: leaf.grad for leaf in (*wanted.values(), *autograd.leaves_behind(loss))}
+        before = {leaf: leaf.grad for leaf in (*wanted.values(), *tensors.leaves_behind(loss))}
         try:
             for leaf in before:
                 leaf.grad = None

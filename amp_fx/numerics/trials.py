@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from amp_fx.compat import tensors
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.session import Session
 from amp_fx.numerics import statistics
@@ -17,7 +18,7 @@ from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import eager
-from amp_fx.support import copies, devices, magnitudes
+from amp_fx.support import copies, devices
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -158,8 +159,6 @@ def _error(outcome: Outcome, reference: Outcome) -> float:
     errors = [statistics.worst_error(outcome.outputs, reference.outputs), statistics.relative_error(gradients)]
     vanished = [pair for pair in gradients if torch.count_nonzero(pair[0]) < torch.count_nonzero(pair[1]) / 2]
     errors += [
-        statistics.relative_error([pair])
-        for pair in vanished
-        if magnitudes.peak(pair[0]) <= magnitudes.peak(pair[1]) * 2
+        statistics.relative_error([pair]) for pair in vanished if tensors.peak(pair[0]) <= tensors.peak(pair[1]) * 2
     ]
     return max(errors)

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from torch import fx
+from torch import Tensor, fx
 
-from amp_fx.compat import graphs
+from amp_fx.compat import graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import marks, narrow, probe
+from amp_fx.passes import marks, probe
 
 
 def written(graph: fx.Graph) -> set[fx.Node]:
@@ -37,4 +37,17 @@ def _may_alias(user: fx.Node, node: fx.Node) -> bool:
     if conversion is not None:
         return conversion.is_reused and user.args[1] is node
     is_view = isinstance(user.target, Op) and user.target.is_view and user.all_input_nodes[0] is node
-    return is_view or narrow.is_view_of(user, node)
+    return is_view or is_view_of(user, node)
+
+
+def is_view_of(user: fx.Node, node: fx.Node) -> bool:
+    """Whether `user` only looks at the memory of `node`, whatever dtype that has."""
+    before, after = (tensors.tensors_in(graphs.value_of(end)) for end in (node, user))
+    if not after or not before or user.all_input_nodes != [node] or marks.operator_name(user) in marks.CONVERTERS:
+        return False
+    if any(tensor.dtype != before[0].dtype for tensor in after):
+        return False
+    # Inlined nodes carry the values of the first composite of their kind, so there the schema must tell.
+    unpacks = not isinstance(graphs.value_of(node), Tensor)
+    is_view = isinstance(user.target, Op) and user.target.is_view
+    return unpacks or is_view or graphs.storages_of(user) <= graphs.storages_of(node)

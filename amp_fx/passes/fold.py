@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
-from amp_fx.passes import aliases, marks, narrow
+from amp_fx.passes import aliases, marks, stored
 from amp_fx.runtime.weights import Recipe, laid_out_like_a_cast
 
 
@@ -29,20 +29,20 @@ def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
     inputs = list(graph.find_nodes(op="placeholder"))
     weights = {place: inputs[place] for place in places}
     sources = _sources(graph, weights.values())
-    casts = {place: narrow.casts_of(node, sources) if node in sources else None for place, node in weights.items()}
+    casts = {place: stored.casts_of(node, sources) if node in sources else None for place, node in weights.items()}
     folded, constants = _without_growth(graph, sources)
     for node in folded.difference(inputs):
         marks.set_folded(node)
     order = list(weights.values())
     recipe = Recipe(
         places=tuple(weights),
-        needs=tuple(map(narrow.read_dtype, casts.values())),
+        needs=tuple(map(stored.read_dtype, casts.values())),
         sources=tuple(tuple(sorted(map(order.index, sources[node]))) for node in constants),
         tracked=tuple(map(_must_require_grad, constants)),
         evaluate=graphs.generate(_prologue(graph, order, sources, constants))[1],
     )
     kept = [place for place, node in enumerate(inputs) if node not in folded]
-    late_casts = {cast for found in casts.values() if narrow.read_dtype(found) for cast in found or ()} - folded
+    late_casts = {cast for found in casts.values() if stored.read_dtype(found) for cast in found or ()} - folded
     return Folding(_body(graph, folded, constants, late_casts), kept, recipe)
 
 

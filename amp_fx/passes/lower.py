@@ -7,14 +7,15 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 
 from amp_fx.compat.state import State
+from amp_fx.compat.tensors import KeyPath, TreeSpec
 from amp_fx.passes import (
     aliases,
     fold,
     marks,
-    narrow,
     one_dtype,
     peephole,
     plan,
@@ -22,16 +23,74 @@ from amp_fx.passes import (
     recompute,
     rewrite,
     round_trips,
-    widen,
+    stored,
 )
-from amp_fx.passes.decisions import Decision, Recurse, RunOpaque
+from amp_fx.passes.marks import Decision, Recurse, RunOpaque
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
-from amp_fx.passes.signature import Signature
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime.weights import Weight
 from amp_fx.support import source
+from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The leaf of `(args, kwargs)` at this key path."""
+
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """The model's tensor of this name."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A tensor from elsewhere, such as a closure."""
+
+    value: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One input of the graph. Sizes, and the local variables at a graph break, have no origin."""
+
+    name: str
+    value: object  # as the tracer saw it
+    origin: Argument | Attribute | Constant | None
+
+
+@dataclass(frozen=True)
+class Output:
+    """The graph's output at this place."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the model returns. `leaves` is None unless each is an `Output`, an `Argument` or a literal."""
+
+    leaves: list[object] | None
+    tree: TreeSpec
+    dtypes: list[torch.dtype]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a graph's inputs and outputs relate to the call that it was captured from.
+
+    `arguments` has the call's shapes and plain values. `result` is known once the call is made.
+    """
+
+    inputs: tuple[Input, ...] = ()
+    arguments: Batch = field(default_factory=Batch)
+    result: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +177,7 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
     for node, weight in target.stored.items():
         if not _widen_if_needed(node, weight, form):
-            narrow.read_as_stored(node, weight)
+            stored.read_as_stored(node, weight)
     inputs = graph.find_nodes(op="placeholder")
     for place, weight in target.rounded_inputs.items():
         _widen_if_needed(inputs[place], weight, form)
@@ -133,11 +192,11 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
 
 def _widen_if_needed(node: fx.Node, weight: Weight, form: Form) -> bool:
     is_needed = (
-        weight.is_rounded and bool(node.users) and narrow.read_dtype(narrow.casts_of(node)) != weight.stored.dtype
+        weight.is_rounded and bool(node.users) and stored.read_dtype(stored.casts_of(node)) != weight.stored.dtype
     )
     if is_needed:
         weight.require(None)
-        widen.read_rounded(node, weight.name, weight.stored.dtype, form)
+        stored.read_rounded(node, weight.name, weight.stored.dtype, form)
     return is_needed
 
 

@@ -16,8 +16,18 @@ from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.passes import composites, probe, regions
-from amp_fx.passes.decisions import Cast, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype, Sharing
-from amp_fx.passes.marks import operator_name
+from amp_fx.passes.marks import (
+    Cast,
+    CastInputs,
+    Decision,
+    Inline,
+    Plan,
+    Recurse,
+    RunOpaque,
+    SetDtype,
+    Sharing,
+    operator_name,
+)
 from amp_fx.passes.probe import Hit, Observation
 from amp_fx.passes.regions import Site
 from amp_fx.policy import Rule, rules
@@ -102,11 +112,10 @@ class _Planner:
             return _opaque(found, given, f"it cannot be opened up ({first_line(error)})")
 
     def _explained(self, decision: Decision, hit: Hit, given: list[Tensor]) -> Decision:
-        reason, overrides = hit.verdict.reason, self._rulebook.policy.overrides
-        around = [overrides[index] for index in decision.site.overrides if not overrides[index].ops]
+        reason, around = hit.verdict.reason, self._rulebook.disabling_override(decision.site.overrides)
         rule, is_override = hit.verdict.rule or _rule_of_kernel(hit), hit.verdict.is_override
-        if not hit.enabled and around and around[-1].rule is not Rule.LOWER:
-            rule, reason, is_override = around[-1].rule, override_reason(around[-1]), True
+        if not hit.enabled and around is not None:
+            rule, reason, is_override = around.rule, override_reason(around), True
         elif not hit.enabled:
             rule, reason, is_override = Rule.KEEP, f"region: casting is off for {hit.device}", False
         elif not hit.changes_call and any(tensor.dtype == torch.float64 for tensor in given):

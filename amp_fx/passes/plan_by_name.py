@@ -13,8 +13,7 @@ from torch import fx, nn
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import regions
-from amp_fx.passes.decisions import CastAtRunTime, Decision, Plan, RunOpaque
-from amp_fx.passes.marks import operator_name
+from amp_fx.passes.marks import CastAtRunTime, Decision, Plan, RunOpaque, operator_name
 from amp_fx.passes.regions import Site
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook

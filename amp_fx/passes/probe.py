@@ -10,7 +10,7 @@ from typing import Any, Never, NoReturn
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import autograd, dispatcher, graphs, tensors
+from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import Site
 from amp_fx.policy import rules
@@ -18,9 +18,8 @@ from amp_fx.policy.rulebook import Rulebook, Verdict
 from amp_fx.policy.rules import CallInstead, CastOperands, Rule
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.context import Call, Handler, PassOn
-from amp_fx.support import flops
 from amp_fx.support.errors import AmpFxError, first_line
-from amp_fx.support.invocation import Invocation
+from amp_fx.support.invocation import Invocation, count_flops
 
 
 @dataclass
@@ -177,7 +176,7 @@ def concrete_copy(value: object, requires_grad: bool | None = None) -> object:
         copy = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
         # Not a leaf, since the node may write to it.
         is_tracked = value.requires_grad if requires_grad is None else requires_grad and value.is_floating_point()
-        return autograd.as_non_leaf(copy) if is_tracked else copy
+        return tensors.as_non_leaf(copy) if is_tracked else copy
 
 
 class _OperatorLog(tensors.TorchDispatchMode):
@@ -208,7 +207,7 @@ class _OperatorLog(tensors.TorchDispatchMode):
         self.pure &= op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
         if op is graphs.TO_COPY:
             self.copies.append((args[0], result))
-        flops.count(self.flops, invocation, result)
+        count_flops(self.flops, invocation, result)
         return result
 
 

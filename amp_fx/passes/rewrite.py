@@ -9,8 +9,17 @@ from torch import fx, nn
 from amp_fx.compat import graphs, state, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import marks, probe
-from amp_fx.passes.decisions import CastAtRunTime, CastInputs, Decision, Inline, Plan, Recurse, RunOpaque, SetDtype
-from amp_fx.passes.marks import Conversion
+from amp_fx.passes.marks import (
+    CastAtRunTime,
+    CastInputs,
+    Conversion,
+    Decision,
+    Inline,
+    Plan,
+    Recurse,
+    RunOpaque,
+    SetDtype,
+)
 from amp_fx.passes.sharing import Caster, Form
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook
@@ -23,8 +32,8 @@ from amp_fx.support.invocation import Invocation
 
 def rewrite(plan: Plan, owner: nn.Module, rulebook: Rulebook, form: Form) -> None:
     """Change the graph that `plan` was made for, in place. Each call gets its decision as a mark."""
-    if form is Form.ALONE and plan.any(lambda decision: isinstance(decision.action, Recurse | RunOpaque)):
-        form = Form.PART
+    if form is Form.WHOLE_CALL and plan.any(lambda decision: isinstance(decision.action, Recurse | RunOpaque)):
+        form = Form.FRAGMENT
     rewriter = _Rewriter(owner, rulebook, form)
     with tensors.no_modes():
         for node, decision in plan.decisions.items():

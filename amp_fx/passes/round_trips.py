@@ -13,8 +13,7 @@ from torch import fx
 
 from amp_fx.compat import graphs
 from amp_fx.passes import aliases, marks, peephole
-from amp_fx.passes.decisions import Decision
-from amp_fx.passes.marks import Conversion
+from amp_fx.passes.marks import Conversion, Decision
 from amp_fx.runtime import casts as runtime
 from amp_fx.support.devices import LOW_DTYPES
 

@@ -9,8 +9,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.passes import marks
-from amp_fx.passes.decisions import Cast, Sharing
-from amp_fx.passes.marks import Conversion
+from amp_fx.passes.marks import Cast, Conversion, Sharing
 from amp_fx.runtime import casts as runtime
 
 # Below this, an autograd function costs more time than the cast that it saves.

@@ -12,9 +12,8 @@ from torch import Tensor, fx, nn
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.passes import checks, marks
-from amp_fx.passes.lower import Lowered
+from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Lowered, Output, Signature
 from amp_fx.passes.sharing import cast_name
-from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Signature
 from amp_fx.support.batches import Batch
 
 HOLDER = "amp_fx_constants"  # the attribute for all that a graph reads and the model does not have

@@ -4,8 +4,7 @@ import html
 import os
 
 from amp_fx.report import diagram
-from amp_fx.report.steps import Row, Step, tone
-from amp_fx.report.totals import Totals, percent
+from amp_fx.report.steps import Row, Step, Totals, percent, tone
 from amp_fx.support.devices import size_name
 
 _MOST_ROWS = 2000  # in the whole tree

@@ -13,8 +13,7 @@ from torch import fx
 from amp_fx.module import views
 from amp_fx.module.mixed import MixedModule, session_of
 from amp_fx.report import diagram, page, steps
-from amp_fx.report.steps import Row, Step
-from amp_fx.report.totals import Totals
+from amp_fx.report.steps import Row, Step, Totals
 from amp_fx.support import atomic
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError, suggestion

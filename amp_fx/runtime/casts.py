@@ -1,7 +1,8 @@
-"""The functions that rewritten graphs call where a plain `Tensor.to` would not do."""
+"""The casts for which a plain `Tensor.to` would not do: in graphs, at the edge of a region, and for export."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -112,3 +113,21 @@ def widened(inputs: Tree, device: str) -> Tree:
 
     made = trees.changed(inputs, widen, opens_registered=False)
     return inputs if made is None else made
+
+
+_WIDENED = ((torch.float32, torch.float16), (torch.float32, torch.bfloat16))
+
+
+class WideningWrites(torch.overrides.TorchFunctionMode):
+    """For export: converts what `index_copy_` writes into a static cache to that cache's dtype. Dynamo traces this.
+
+    Eager autocast raises there, but fake tensors do not, so the exported program would be made, and could not run.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if function is Tensor.index_copy_ and len(args) == 4 and (args[0].dtype, args[3].dtype) in _WIDENED:
+            # For `to`, a strict export would add a check of the dtype, and get it wrong.
+            args = (*args[:3], torch.empty_like(args[3], dtype=args[0].dtype).copy_(args[3]))
+        return function(*args, **kwargs or {})

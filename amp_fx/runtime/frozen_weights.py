@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import autograd, dispatcher, modules, switches, tensors
+from amp_fx.compat import dispatcher, modules, switches, tensors
 from amp_fx.compat.patching import Overlay
 from amp_fx.runtime.weights import TRACED_AS, Originals, Recipe, StandIn, Weight, WeightView
 from amp_fx.support import copies, source, trees
@@ -172,7 +172,7 @@ class FrozenWeights:
         recorded = (
             [each for each in trees.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
         )
-        if not recorded or not all(map(copies.is_stand_in, autograd.leaves_behind(*recorded))):
+        if not recorded or not all(map(copies.is_stand_in, tensors.leaves_behind(*recorded))):
             return result
         return trees.map_tensors(result, Tensor.detach)
 

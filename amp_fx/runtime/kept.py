@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from amp_fx.compat import autograd, tensors
+from amp_fx.compat import tensors
 from amp_fx.support.errors import AmpFxError
 
 _RUNS, _RUN = 4, 8  # in the sample of a weight. Each run is a wait for memory, however long it is.
@@ -21,7 +21,7 @@ class Kept:
 
     __slots__ = ("_held", "_unpack", "_version")
 
-    def __init__(self, tensor: Tensor, hooks: autograd.SavedTensorHooks | None) -> None:
+    def __init__(self, tensor: Tensor, hooks: tensors.SavedTensorHooks | None) -> None:
         self._version, self._unpack = tensors.version(tensor), hooks and hooks[1]
         self._held = hooks[0](tensor.detach()) if hooks else tensor.detach()  # or a result would hold its own history
 
@@ -43,7 +43,7 @@ class KeptExposed(Kept):
 
     __slots__ = ("_sample",)
 
-    def __init__(self, tensor: Tensor, hooks: autograd.SavedTensorHooks | None) -> None:
+    def __init__(self, tensor: Tensor, hooks: tensors.SavedTensorHooks | None) -> None:
         is_copied = tensor.dim() <= 1 or tensor.numel() <= _WORTH_A_COPY
         super().__init__(tensor.detach().clone() if is_copied else tensor, hooks)
         self._sample = None if is_copied or hooks else _Sample([self._held])
@@ -87,7 +87,7 @@ class _Sample:
 
     def check(self, weight: Tensor) -> None:
         """Raise if `weight` has changed. All are compared at once, and once in each backward pass."""
-        if (current := autograd.backward_pass()) is None or current != self._compared_in:
+        if (current := tensors.backward_pass()) is None or current != self._compared_in:
             if not all(view.untyped_storage().nbytes() for views, _ in self._groups for view in views.values()):
                 return  # FSDP has yet to gather some of them again
             self._compare()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_fx.compat import autograd, dispatcher, tensors
+from amp_fx.compat import dispatcher, tensors
 from amp_fx.runtime.kept import Kept, KeptExposed, KeptWeight, kept_weights
 
 Function = Callable[..., object]
@@ -94,11 +94,11 @@ def _saving(function: Function, args: Any, kwargs: dict[str, object]) -> tuple[o
     """The result of a call, and a slot for each tensor that it has saved. The caller says how each is kept."""
     slots: list[list[Any]] = []
     # Autograd holds this hook for as long as any of those tensors, so it must not go on holding the others.
-    autograd.push_saved_tensor_hooks(functools.partial(_pack, slots), _unpack)
+    tensors.push_saved_tensor_hooks(functools.partial(_pack, slots), _unpack)
     try:
         return function(*args, **kwargs), slots.copy()
     finally:
-        autograd.pop_saved_tensor_hooks()
+        tensors.pop_saved_tensor_hooks()
         slots.clear()
 
 
@@ -117,7 +117,7 @@ def _unpack(slot: list[Any]) -> Tensor:
 class Tape:
     """The recipes of one run of a graph."""
 
-    def __init__(self, hooks: autograd.SavedTensorHooks | None, weights: Sequence[Tensor]) -> None:
+    def __init__(self, hooks: tensors.SavedTensorHooks | None, weights: Sequence[Tensor]) -> None:
         self._hooks = hooks  # the caller's, which get all that is really kept
         self._recipes: dict[int, tuple[_Recipe, object]] = {}  # by memory, whose id the second keeps from being reused
         self._weights = kept_weights(weights)
@@ -126,9 +126,9 @@ class Tape:
     @staticmethod
     def start(*weights: Tensor) -> "Tape | None":
         """A new tape, or None in a checkpoint, which must see the same tensors on its rerun."""
-        hooks = autograd.saved_tensor_hooks()
+        hooks = tensors.saved_tensor_hooks()
         is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-        return None if is_checkpointed or not autograd.allows_saved_tensor_hooks() else Tape(hooks, weights)
+        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks, weights)
 
     @staticmethod
     def protect(tape: "Tape | None", source: Tensor) -> None:

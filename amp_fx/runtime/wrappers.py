@@ -27,7 +27,7 @@ from amp_fx.compat import dispatcher, graphs, modules, patching, tracers
 from amp_fx.compat.patching import ABSENT
 from amp_fx.policy.selection import Region
 from amp_fx.runtime import context, regions, suspension
-from amp_fx.runtime.cache_writes import WideningWrites
+from amp_fx.runtime.casts import WideningWrites
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError

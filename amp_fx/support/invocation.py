@@ -1,9 +1,10 @@
-"""A call of an aten operator, as a value."""
+"""A call of an aten operator, as a value, and the matrix work that it does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from amp_fx.compat import dispatcher
@@ -56,3 +57,21 @@ class Invocation:
         if not (named.get("training") or named.get("use_input_stats")):
             return []
         return [named[name] for name in ("running_mean", "running_var") if named.get(name) is not None]
+
+
+def count_flops(totals: dict[torch.dtype, int], invocation: Invocation, result: object) -> None:
+    """Add the work of one call that has reached its kernel to `totals`, under its dtype."""
+    from torch.utils.flop_counter import flop_registry
+
+    args, name = invocation.args, dispatcher.packet_name(invocation.op).removesuffix("_")  # in place or not
+    if formula := flop_registry.get(dispatcher.find_op(name)):
+        work = formula(*args, **invocation.kwargs, out_val=result)
+    elif name.startswith("aten._scaled_dot_product") and "backward" not in name:
+        query, key, value = args[:3]
+        work = 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    elif name in ("aten.dot", "aten.mv", "aten.addmv"):
+        work = 2 * args[-2].numel()
+    else:
+        return
+    dtype = invocation.tensors()[0].dtype
+    totals[dtype] = totals.get(dtype, 0) + int(work)

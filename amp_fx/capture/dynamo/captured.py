@@ -13,10 +13,9 @@ from amp_fx.capture.breaks import GraphFailed
 from amp_fx.capture.dynamo import frontend, patches
 from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.passes import marks, peephole
-from amp_fx.passes.lower import Target, Traced, lower
+from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Output, Result, Signature, Target, Traced, lower
 from amp_fx.passes.regions import Site
 from amp_fx.passes.sharing import Form
-from amp_fx.passes.signature import Argument, Attribute, Constant, Input, Output, Result, Signature
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import TRACED_AS

@@ -14,10 +14,10 @@ from torch import fx, nn
 
 from amp_fx.capture import idle_overrides
 from amp_fx.capture.breaks import Breaks, Cause, GraphFailed, TraceFailure
-from amp_fx.capture.dynamo import frontend, guards, patches, progress
+from amp_fx.capture.dynamo import frontend, guards, patches
 from amp_fx.capture.dynamo.cache import CachedGraph, GraphCache, Target
 from amp_fx.capture.dynamo.captured import Captured, Span
-from amp_fx.compat import dispatcher, keys, patching, tensors, tracers
+from amp_fx.compat import dispatcher, patching, tensors, tracers
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager
@@ -45,7 +45,7 @@ class _Attempt:
     ran: Captured | None = None  # the last graph
     outputs: Sequence[object] | None = None  # kept only until the signature of `ran` is complete
     undo: Sequence[tuple[object, dict[str, object]]] = ()
-    autograd_keys_hidden: keys.AutogradHidden | None = None
+    autograd_keys_hidden: dispatcher.AutogradHidden | None = None
 
     def without_casting(self) -> contextlib.AbstractContextManager[object]:
         """The block in which a graph really runs."""
@@ -160,7 +160,7 @@ class Capturer:
 
     def _find_or_capture(self, attempt: _Attempt, target: Target) -> object:
         args, kwargs = attempt.batch.args, attempt.batch.kwargs
-        with keys.for_guards():
+        with dispatcher.for_guards():
             found = self.cache.find(attempt.path, target, args, kwargs)
         if found is not None and attempt.hides_grad and found.captured.needs_grad:
             raise _Stop
@@ -180,7 +180,7 @@ class Capturer:
             self._entry_codes[function.__code__] = whole
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
         needs_autograd = not whole or torch.is_grad_enabled() or self._next_backend
-        attempt.autograd_keys_hidden = hidden = None if needs_autograd else keys.AutogradHidden()
+        attempt.autograd_keys_hidden = hidden = None if needs_autograd else dispatcher.AutogradHidden()
         with _attempt.set(attempt), frontend.with_our_backend(), hidden or contextlib.nullcontext():
             return entry(target, attempt.batch.args, attempt.batch.kwargs)
 
@@ -215,7 +215,7 @@ class Capturer:
                 self._traces[frame.code] += (code := outcome.guarded_code) is not None
                 if len(self.graphs) > known:
                     name = path or type(self._model).__name__
-                    progress.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
+                    frontend.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
                     if must_be_whole and code is not None and self.graphs[-1].runs_alone:
                         self.cache.add(path, CachedGraph(self.graphs[-1], code, globals()))
                 return outcome
@@ -292,7 +292,7 @@ def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
         return frame.run_eagerly()
     tracing = context.active.set(replace(call, handler=eager.under_dynamo(patches.break_graph)))
     as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
-    with frontend.one_at_a_time(), tracing, as_written, progress.shown_if_slow():
+    with frontend.one_at_a_time(), tracing, as_written, frontend.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)
 
 

@@ -3,6 +3,10 @@
 import contextlib
 import inspect
 import itertools
+import logging
+import re
+import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -22,10 +26,11 @@ from torch._dynamo.variables.base import (
 )
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
+from tqdm import tqdm
 
 from amp_fx.capture.breaks import Cause, TraceFailure
 from amp_fx.capture.dynamo import patches
-from amp_fx.compat import autograd, patching, state, tensors
+from amp_fx.compat import patching, state, tensors
 from amp_fx.compat.state import State
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
@@ -89,7 +94,7 @@ class Frame:
                 _same_autocast_afterwards(),
                 torch._dynamo.config.patch(settings),
                 tracing.patched(),
-                autograd.no_saved_tensor_hooks(),
+                tensors.no_saved_tensor_hooks(),
             ):
                 outcome = self._convert()
             if any(tracing.context_values.values()):
@@ -266,3 +271,40 @@ def with_static_inputs(module: fx.GraphModule, original: fx.GraphModule, count: 
     module.meta |= original.meta
     vars(module)["_param_name_to_source"] = {}
     return module
+
+
+# A sign of life while a model is captured, and a record afterwards
+
+
+_log = logging.getLogger("amp_fx")
+
+
+def log_capture(module: str, seconds: float, failed_guards: list[str]) -> None:
+    """The one INFO record of a capture. `failed_guards` are Dynamo's, for each earlier graph."""
+    reasons = dict.fromkeys(
+        re.sub(r"^[\d/]+: ", "", each).partition("\n")[0].partition("  #")[0].strip() for each in failed_guards
+    )
+    because = f"guard failed: {'; '.join(reasons)}" if reasons else "it had no graph"
+    _log.info("captured %s in %.2f s (%s)", module, seconds, because)
+
+
+@contextlib.contextmanager
+def shown_if_slow() -> Iterator[None]:
+    """After two seconds, and on a terminal only, show that capture is under way."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    done = threading.Event()
+
+    def tick() -> None:
+        with tqdm(bar_format="amp_fx: capturing the model [{elapsed}]", delay=2, leave=False) as bar:
+            while not done.wait(0.5):
+                bar.update()
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()

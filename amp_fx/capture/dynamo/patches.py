@@ -28,7 +28,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from amp_fx.capture.dynamo import branches, guards, handlers
 from amp_fx.capture.dynamo.handlers import Handling
-from amp_fx.compat import graphs, keys, modules, patching, sizes, switches
+from amp_fx.compat import dispatcher, graphs, modules, patching, sizes, switches
 from amp_fx.compat.patching import Patch, patch
 from amp_fx.compat.state import State, clear_cache
 from amp_fx.runtime.weights import TRACED_AS, StandIn
@@ -104,7 +104,7 @@ def _around(*targets: str) -> Callable[[Original], Original]:
 @_around(f"{_FRAMES}:InstructionTranslator.run")
 def _with_keys_for_tracing(tracing: Tracing, run: Original, frame: Translator) -> None:
     """Tracing needs dispatch keys that the guards must not ask for."""
-    with keys.for_tracing():
+    with dispatcher.for_tracing():
         run(frame)
 
 

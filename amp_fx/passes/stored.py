@@ -1,4 +1,7 @@
-"""For a weight that is stored rounded, and that float32 reads: it is widened as late as can be.
+"""How a graph reads a frozen weight that is stored in 16 bits.
+
+One that is only ever cast to one dtype is narrowed: it is stored in that dtype alone, and its casts are dropped.
+One that is stored rounded, and that float32 reads, is widened as late as can be.
 
 1. A lookup, or a view that is laid out as its copy would be, reads the stored weight, and its result is widened.
 2. A cast back to the stored dtype is dropped.
@@ -6,6 +9,7 @@
 """
 
 import operator
+from collections.abc import Container
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +19,54 @@ from amp_fx.compat import graphs, tensors
 from amp_fx.passes import aliases, marks
 from amp_fx.passes.marks import Conversion
 from amp_fx.passes.sharing import Caster, Form
+from amp_fx.runtime.weights import Weight
 from amp_fx.support.errors import AmpFxError
+
+
+def casts_of(node: fx.Node, allowed: Container[fx.Node] | None = None) -> list[fx.Node] | None:
+    """The casts that read `node`, straight away or through views. None if anything else reads its values."""
+    found = []
+    for user in node.users:
+        if allowed is not None and user not in allowed:
+            return None
+        if marks.conversion_of(user) and user.args[0] is node:
+            found.append(user)
+        elif aliases.is_view_of(user, node) and (behind := casts_of(user, allowed)) is not None:
+            found += behind
+        else:
+            return None
+    return found
+
+
+def read_dtype(casts: list[fx.Node] | None, device: str | None = None) -> torch.dtype | None:
+    """The one dtype that all these casts give on `device`, if there is one."""
+    conversions = filter(None, map(marks.conversion_of, casts or ()))
+    dtypes = {conversion.dtype if conversion.device in (None, device) else None for conversion in conversions}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def read_as_stored(node: fx.Node, weight: Weight) -> None:
+    """Tell `weight` how `node` is read. If it is narrowed, let `node` have its dtype, and drop the casts."""
+    if node.users:
+        weight.require(read_dtype(casts_of(node), weight.stored.device.type))
+    if not weight.is_narrowed:
+        return
+    pending = [node]
+    while pending:
+        view = pending.pop()
+        if (value := graphs.value_of(view)) is not None:
+            with tensors.no_modes():
+                narrowed = tensors.tree_map_only(Tensor, lambda tensor: tensor.to(weight.stored.dtype), value)
+            graphs.set_value(view, narrowed, like=view)
+        for user in list(view.users):
+            if (conversion := marks.conversion_of(user)) is None:
+                pending.append(user)
+            elif view is node and not conversion.is_private:  # the cast of a view stays, since it may close gaps
+                graphs.replace(user, node)
+
+
+# Widening
+
 
 aten = torch.ops.aten
 
