@@ -72,19 +72,21 @@ def _parser() -> argparse.ArgumentParser:
 
     convert, explain = command(_convert, "convert"), command(_explain, "explain")
     compare, tune = command(_compare, "compare"), command(_tune, "tune")
-    for each in (convert, explain, compare, tune):
-        each.add_argument("model", type=Path, metavar="MODEL.pt2", help="an fp32 program, from a source that you trust")
-        each.add_argument("--device", help="whose tensors are cast (default: where the program's are)")
-        each.add_argument("--dtype", help=f"{', '.join(_DTYPES)} (default: the device's)")
-        each.add_argument("--policy", metavar="NAME_OR_FILE", help="a built-in table or a policy file")
-    for each in (compare, tune):
-        each.add_argument(
+    for subparser in (convert, explain, compare, tune):
+        subparser.add_argument(
+            "model", type=Path, metavar="MODEL.pt2", help="an fp32 program, from a source that you trust"
+        )
+        subparser.add_argument("--device", help="whose tensors are cast (default: where the program's are)")
+        subparser.add_argument("--dtype", help=f"{', '.join(_DTYPES)} (default: the device's)")
+        subparser.add_argument("--policy", metavar="NAME_OR_FILE", help="a built-in table or a policy file")
+    for subparser in (compare, tune):
+        subparser.add_argument(
             "--data",
             type=Path,
             nargs="+",
             action="extend",
             metavar="FILE",
-            help=".npz or .safetensors, one batch each, keyed by argument name (default: the program's example)",
+            help=".npz or .safetensors, one batch command, keyed by argument name (default: the program's example)",
         )
     compare.add_argument("--table", action="store_true", help="also print the measures of every module")
     tune.add_argument("--rtol", type=float, help="the relative error that an output may have")
@@ -114,25 +116,27 @@ def _convert(options: argparse.Namespace) -> None:
     path = amp_fx.export(
         frozen, options.output, dynamic_shapes=shapes, format=options.format, check=not options.no_check
     )
-    size = sum(each.stat().st_size for each in (path, *path.glob("*"), Path(f"{path}.data")) if each.is_file())
+    size = sum(file.stat().st_size for file in (path, *path.glob("*"), Path(f"{path}.data")) if file.is_file())
     low = dtype_name(session_of(mixed).settings.dtype)
     print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}, in {low}")
     if not options.no_check:
         example = Batch(*program.example_inputs)
-        wide, ours = (reference.outcome(each, example) for each in (programs.module_of(program), frozen))
+        wide, ours = (reference.outcome(module, example) for module in (programs.module_of(program), frozen))
         print(f"Relative L2 error against fp32, on the example: {statistics.worst_error(ours, wide):.2e}.")
 
 
 def _backed_up(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}-fp32" + f"-{number}" * bool(number)) for number in itertools.count())
-    return Path(shutil.copy2(path, next(each for each in names if not each.exists())))
+    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
 def _read_fp32(path: Path) -> torch.export.ExportedProgram:
     """A program to measure against."""
     program = torch_files.read_pt2(path)
-    weights = [each for each in program.state_dict.values() if each.is_floating_point()]
-    if 2 * sum(each.numel() for each in weights if each.dtype in LOW_DTYPES) > sum(each.numel() for each in weights):
+    weights = [weight for weight in program.state_dict.values() if weight.is_floating_point()]
+    if 2 * sum(weight.numel() for weight in weights if weight.dtype in LOW_DTYPES) > sum(
+        weight.numel() for weight in weights
+    ):
         raise ArgumentError(f"{path} has 16-bit weights, so it cannot stand for fp32. Pass the original program.")
     return program
 
@@ -156,8 +160,8 @@ def _tune(options: argparse.Namespace) -> None:
         raise ArgumentError(f"{options.output} is an input of this command. Write the policy to another file.")
     policy = amp_fx.tune(program, batches, options.device, dtype, policy=options.policy, rtol=options.rtol)
     policy.save(options.output)
-    for each in policy.overrides:
-        print(f"{each.rule}: {each}: {each.reason}")
+    for override in policy.overrides:
+        print(f"{override.rule}: {override}: {override.reason}")
     print(f"wrote {options.output}, with {len(policy.overrides)} overrides")
     words = [options.model, *_given(options, "device", "dtype"), "--policy", options.output]
     print(f"To use it: amp-fx convert {shlex.join(map(str, words))} -o OUT")

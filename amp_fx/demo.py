@@ -51,4 +51,4 @@ def _median_seconds(calls: dict[str, Callable[[Tensor], Tensor]], x: Tensor) -> 
             start = time.perf_counter()
             call(x).cpu()  # waits for a GPU
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(rounds) for name, rounds in times.items()}

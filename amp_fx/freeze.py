@@ -78,18 +78,18 @@ def _weights_to_round(session: Session) -> tuple[set[str], set[str]]:
     """The names of the weights to round, and of those that must stay as they are, even if they are only ever cast."""
     dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(session)
     weights = {
-        name: each
-        for name, each in session.model.named_parameters(remove_duplicate=False)
-        if each.dim() >= 2 and each.dtype == torch.float32 and type(each) is nn.Parameter
+        name: weight
+        for name, weight in session.model.named_parameters(remove_duplicate=False)
+        if weight.dim() >= 2 and weight.dtype == torch.float32 and type(weight) is nn.Parameter
     }
-    whole = {id(each) for name, each in weights.items() if name in exempt}
-    unfit = [name for name, each in weights.items() if id(each) not in whole and not _fits(each, dtype)]
+    whole = {id(weight) for name, weight in weights.items() if name in exempt}
+    unfit = [name for name, weight in weights.items() if id(weight) not in whole and not _fits(weight, dtype)]
     if unfit:
         more = f" and {len(unfit) - 1} more" * (len(unfit) > 1)
         source.warn(
             f"compact=True keeps {unfit[0]!r}{more} in float32: the values do not fit the range of {dtype_name(dtype)}."
         )
-    return {name for name, each in weights.items() if id(each) not in whole} - {*unfit}, set(unfit)
+    return {name for name, weight in weights.items() if id(weight) not in whole} - {*unfit}, set(unfit)
 
 
 def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
@@ -117,9 +117,9 @@ def _seen_in_graphs(session: Session) -> set[str]:
         is_off = rulebook.disabling_override(decision.site.overrides) is not None
         return is_off or (decision.is_override and decision.rule is Rule.FP32)
 
-    for lowered in (each.lowered for each in session.graphs):
-        read = [each for node in lowered.graph.nodes if is_overridden(node) for each in node.all_input_nodes]
+    for lowered in (graph.lowered for graph in session.graphs):
+        read = [operand for node in lowered.graph.nodes if is_overridden(node) for operand in node.all_input_nodes]
         needed = aliases.written(lowered.graph) | aliases.of(lowered.graph, read)
         inputs = zip(lowered.graph.find_nodes(op="placeholder"), lowered.signature.inputs, strict=True)
-        found |= {each.origin.name for node, each in inputs if node in needed and isinstance(each.origin, Attribute)}
+        found |= {given.origin.name for node, given in inputs if node in needed and isinstance(given.origin, Attribute)}
     return found

@@ -62,7 +62,7 @@ class Breaks:
     def note_whole(self, path: str) -> None:
         """The module at `path` has run as one graph, so any internal error has passed."""
         if self._failed.pop(path, None) is not None:
-            self.found = [each for each in self.found if not (each.is_internal and each.module.startswith(path))]
+            self.found = [known for known in self.found if not (known.is_internal and known.module.startswith(path))]
 
     def note_not_whole(self, failure: TraceFailure, path: str) -> None:
         """The module at `path` could not be one graph."""
@@ -77,7 +77,7 @@ class Breaks:
             reason = f"an internal error of Dynamo in torch {torch.__version__} ({failure.reason})"
             if self._are_refused:
                 raise AmpFxError(f"fullgraph=True, but capture met {reason}. Pass fullgraph=False.") from failure
-            if not any(each.is_internal for each in self.found):
+            if not any(known.is_internal for known in self.found):
                 source.warn(
                     f"amp_fx met {reason}. Results are the same, but some code runs under autocast, with no graph."
                 )
@@ -96,7 +96,7 @@ class Breaks:
         return self._add(Break(failure.reason, line, path))
 
     def _add(self, found: Break) -> bool:
-        is_new = not any((each.line, each.reason) == (found.line, found.reason) for each in self.found)
+        is_new = not any((known.line, known.reason) == (found.line, found.reason) for known in self.found)
         if is_new:
             self.found.append(found)
         return is_new

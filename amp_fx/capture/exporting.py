@@ -10,7 +10,7 @@ from amp_fx.capture import flat_graphs
 from amp_fx.compat import exports, graphs, modules
 from amp_fx.compat.patching import Overlay
 from amp_fx.passes.lower import Lowered, Target, Traced, lower
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.runtime import context
 from amp_fx.runtime.casts import WideningWrites
@@ -36,7 +36,7 @@ def trace(
     needs_one_dtype: bool,
 ) -> Recording:
     """Call `run`, which `tracer` records, and make the casts among the new nodes explicit."""
-    graph, site = tracer.graph, Site.current()
+    graph, site = tracer.graph, CallSite.current()
     with _in_original_dtypes(tracer, model, weights) as stored:
         before = set(graph.nodes)
         with exports.on_each_node(tracer, _stamp), WideningWrites():

@@ -29,7 +29,7 @@ def forward_with_regions(model: nn.Module, regions: dict[str, Region]) -> Callab
     """The `forward` of `model`, with regions for its markers and its traced-away modules. None if it has none."""
     for prefix, inner in model.named_modules() if regions else ():
         if prefix and isinstance(inner, fx.GraphModule):
-            for path in [f"{prefix}.{each}" for node in inner.graph.nodes for each in traced_away(node).values()]:
+            for path in [f"{prefix}.{traced}" for node in inner.graph.nodes for traced in traced_away(node).values()]:
                 if path in regions:
                     raise ArgumentError(
                         f"The policy overrides {path!r}, which the GraphModule {prefix!r} never calls. "
@@ -119,8 +119,8 @@ def restore_origins(nodes: Iterable[fx.Node], model: nn.Module) -> None:
 
     Each gets the metadata of earlier passes and, if the whole model is one graph, its module and line.
     """
-    sources = [each for each in model.modules() if graphs.has_own_graph(each)]
-    lines = {line: (node, each) for each in sources for line, node in _nodes_by_line(each).items()}
+    sources = [module for module in model.modules() if graphs.has_own_graph(module)]
+    lines = {line: (node, module) for module in sources for line, node in _nodes_by_line(module).items()}
     for node in nodes if lines else ():
         for original, owner in filter(None, map(lines.get, source.frames(node))):
             node.meta |= marks.of_other_passes(original)

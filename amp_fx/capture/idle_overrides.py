@@ -10,9 +10,9 @@ from amp_fx.support import source
 
 def warn_of_operators(rulebook: Rulebook) -> None:
     """For a graph of the whole model, in which no call is the operator that an override names."""
-    for each in rulebook.idle_overrides():
+    for idle in rulebook.idle_overrides():
         source.warn(
-            f"The override of {each} has no effect here: no call reaches it, except in place or inside an operator "
+            f"The override of {idle} has no effect here: no call reaches it, except in place or inside an operator "
             "that has a rule. amp_fx.explain names the operators that have."
         )
 
@@ -20,7 +20,8 @@ def warn_of_operators(rulebook: Rulebook) -> None:
 def warn_of_modules(graph: fx.Graph, examples: list[object], model: nn.Module) -> None:
     """For a module whose weights are taken without a call. `examples` are the real inputs of the graph."""
     users = {
-        id(each): list(node.users) for node, each in zip(graph.find_nodes(op="placeholder"), examples, strict=True)
+        id(example): list(node.users)
+        for node, example in zip(graph.find_nodes(op="placeholder"), examples, strict=True)
     }
     call = context.current()
     for path, module in model.named_modules() if call.rulebook.policy.overrides else ():

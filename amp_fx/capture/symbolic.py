@@ -15,7 +15,7 @@ from torch import fx, nn
 from amp_fx.compat import dispatcher, graphs, modules, tracers
 from amp_fx.compat.state import State
 from amp_fx.passes.lower import Lowered, Target, Traced, lower
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import HOLDER
 from amp_fx.runtime import casts, context, regions
@@ -108,7 +108,9 @@ def scratch_copy(model: nn.Module) -> nn.Module:
     """A copy to trace. Its parameters and buffers are never read, but its other tensors are really used."""
     copy = copies.copy_model(model, share_memory=True)
     for module in copy.modules():
-        vars(module).update({key: each.clone() for key, each in vars(module).items() if isinstance(each, torch.Tensor)})
+        vars(module).update(
+            {key: value.clone() for key, value in vars(module).items() if isinstance(value, torch.Tensor)}
+        )
     return copy
 
 
@@ -121,13 +123,13 @@ def trace(
 ) -> tuple[Lowered, nn.Module]:
     """The graph of `target` and its constants, from a scratch copy in a running call. `widens` is for its outputs."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    required = [each for each in signature.parameters.values() if each.default is each.empty]
-    names = [each.name for each in required if each.kind in positional]
+    required = [parameter for parameter in signature.parameters.values() if parameter.default is parameter.empty]
+    names = [parameter.name for parameter in required if parameter.kind in positional]
     if not names or modules.has_hooks(model):
         raise NotImplementedError("it has hooks" if names else "all its arguments are optional")
     tracer = _Tracer(names, model.forward if target is model else target)
     randomness = torch.get_rng_state()
-    site, rulebook = Site(State.current(), grad=True), context.current().rulebook
+    site, rulebook = CallSite(State.current(), grad=True), context.current().rulebook
     with torch.inference_mode(False), torch.enable_grad(), tracers.watching_autograd_functions(_refuse):
         graph = tracer.trace(model)
     if not torch.equal(randomness, torch.get_rng_state()):

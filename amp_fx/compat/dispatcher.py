@@ -112,7 +112,7 @@ def overloads(name: str) -> list[Op]:
     """The overloads that a packet's or an overload's name covers, without those of TorchScript alone."""
     found = find_op(name)
     if isinstance(found, OpPacket):
-        return [op for each in found.overloads() for op in overloads(f"{name}.{each}")]
+        return [op for overload in found.overloads() for op in overloads(f"{name}.{overload}")]
     return [found] if found is not None and _C._dispatch_has_kernel(found.name()) else []
 
 

@@ -54,7 +54,9 @@ class Gradients:
 
     def attached(self, constant: torch.Tensor) -> torch.Tensor:
         """The tensor that the tracer made `constant` from."""
-        same = (each for each in self.outside.values() if each.dtype == constant.dtype and each.is_set_to(constant))
+        same = (
+            tensor for tensor in self.outside.values() if tensor.dtype == constant.dtype and tensor.is_set_to(constant)
+        )
         return next(same, constant)
 
 
@@ -75,7 +77,9 @@ def watching_gradients() -> Iterator[Gradients]:
                 elif torch.is_inference_mode_enabled() and _INFERENCE not in seen.lost:
                     seen.lost.append(_INFERENCE)
                 given = tensors.tensors_in((args, kwargs)) if is_tracing() else ()
-                seen.outside |= {id(each): each for each in given if each.requires_grad and not tensors.is_fake(each)}
+                seen.outside |= {
+                    id(tensor): tensor for tensor in given if tensor.requires_grad and not tensors.is_fake(tensor)
+                }
             return function(*args, **kwargs or {})
 
     def applied(function: type) -> None:
@@ -118,7 +122,7 @@ def graph_that_calls(module: fx.GraphModule) -> fx.Graph:
 
     def call_module(values: list[Any]) -> Any:
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        names = list(next(each["kwargs"] for each in frames if each.get("mod") is module and "kwargs" in each))
+        names = list(next(frame["kwargs"] for frame in frames if frame.get("mod") is module and "kwargs" in frame))
         count = len(values) - len(names)
         return module(*values[:count], **dict(zip(names, values[count:], strict=True)))
 

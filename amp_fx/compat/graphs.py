@@ -94,12 +94,12 @@ def attribute(owner: Any, path: Any) -> Any:
 def subgraphs(node: fx.Node, owner: torch.nn.Module) -> list[fx.GraphModule]:
     """The graphs among the arguments of `node`, in order."""
     found = (attribute(owner, arg.target) for arg in node.all_input_nodes if arg.op == "get_attr")
-    return [each for each in found if isinstance(each, fx.GraphModule)]
+    return [target for target in found if isinstance(target, fx.GraphModule)]
 
 
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
     """The nodes of `module` and of its subgraphs."""
-    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+    return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
 
 
 def with_graph(owner: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
@@ -268,3 +268,20 @@ def write_folder(module: fx.GraphModule, folder: Path, name: str) -> None:
     module.to_folder(folder, name)
     file = folder / "module.py"
     file.write_text("\n".join([*import_lines(module.recompile()), file.read_text()]))
+
+
+class EditingCodeGen(fx.graph.CodeGen):
+    """Generates a graph's code as usual, but lets `edit` change the body, given the graph's nodes.
+
+    The statement `name = expression` of a node is one item of the body, and `repr(node)` is that
+    name. Unlike a hook of `Graph.on_generate_code`, it sees the nodes of whichever copy it is in.
+    """
+
+    def __init__(self, edit: Callable[[list[str], Iterable[fx.Node]], list[str]]) -> None:
+        super().__init__()
+        self._edit = edit
+
+    def _gen_python_code(self, nodes: Any, *args: Any, **kwargs: Any) -> fx.graph.PythonCode:
+        plain, users_hook = fx.graph.CodeGen(), self._body_transformer or list
+        plain._body_transformer = lambda body: users_hook(self._edit(body, nodes))
+        return plain._gen_python_code(nodes, *args, **kwargs)

@@ -55,7 +55,7 @@ def has_forward(module: nn.Module) -> bool:
 
 def compiled_in(model: nn.Module) -> list[nn.Module]:
     """The modules of `model` that have been given to `torch.compile`."""
-    wrapped = [module._modules.get("_orig_mod") for module in model.modules()]
+    wrapped = [module._modules["_orig_mod"] for module in model.modules() if "_orig_mod" in module._modules]
     return [
         *(module for module in wrapped if module is not None),
         *(module for module in model.modules() if vars(module).get(CALL_OVERRIDE)),
@@ -138,7 +138,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
 
 def public_methods(cls: type, bases: Iterable[type]) -> tuple[str, ...]:
     """The plain public methods of `cls` that these of its `bases` define, without those that are PyTorch's."""
-    names = dict.fromkeys(name for each in bases if not each.__module__.startswith("torch.") for name in vars(each))
+    names = dict.fromkeys(name for base in bases if not base.__module__.startswith("torch.") for name in vars(base))
     public = (name for name in names if not name.startswith("_") and not hasattr(nn.Module, name))
     return tuple(name for name in public if inspect.isfunction(inspect.getattr_static(cls, name)))
 
@@ -147,7 +147,11 @@ def positional_names(function: Callable[..., object]) -> list[str]:
     """The names of the parameters that can be passed by position."""
     signature = signature_of(function)
     parameters = signature.parameters.values() if signature else ()
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def training_flags(model: nn.Module) -> list[bool]:
@@ -193,7 +197,7 @@ class Delegate(nn.Module):
         return self
 
     def _named_members(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._readable(each)) for name, each in super()._named_members(*args, **kwargs))
+        return ((name, self._readable(tensor)) for name, tensor in super()._named_members(*args, **kwargs))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._owner()._load_from_state_dict(*args, **kwargs)

@@ -98,7 +98,8 @@ class Replaced:
         owner, name = self._owner, self._name
         with _lock:
             if (users := _users.get(key := (id(owner), name))) is None:
-                found, made = vars(owner).get(name, ABSENT), self._substitute(getattr(owner, name), *self._arguments)
+                found = vars(owner).get(name, ABSENT)
+                made = self._substitute(getattr(owner, name) if found is ABSENT else found, *self._arguments)
                 _write(owner, name, made)
                 _users[key] = [(found, made)]
             else:

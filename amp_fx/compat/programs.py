@@ -4,7 +4,7 @@ import collections
 import contextlib
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -191,20 +191,3 @@ def dynamic_shapes_of(program: torch.export.ExportedProgram, module: torch.nn.Mo
             traced = enumerate(graphs.value_of(node).shape)
             shapes[example] = {dim: torch.export.Dim.AUTO for dim, size in traced if sizes.fixed_number(size) is None}
     return shapes.dynamic_shapes(module, args, kwargs)
-
-
-class EditingCodeGen(fx.graph.CodeGen):
-    """Generates a graph's code as usual, but lets `edit` change the body, given the graph's nodes.
-
-    The statement `name = expression` of a node is one item of the body, and `repr(node)` is that
-    name. Unlike a hook of `Graph.on_generate_code`, it sees the nodes of whichever copy it is in.
-    """
-
-    def __init__(self, edit: Callable[[list[str], Iterable[fx.Node]], list[str]]) -> None:
-        super().__init__()
-        self._edit = edit
-
-    def _gen_python_code(self, nodes: Any, *args: Any, **kwargs: Any) -> fx.graph.PythonCode:
-        plain, users_hook = fx.graph.CodeGen(), self._body_transformer or list
-        plain._body_transformer = lambda body: users_hook(self._edit(body, nodes))
-        return plain._gen_python_code(nodes, *args, **kwargs)

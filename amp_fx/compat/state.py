@@ -62,7 +62,7 @@ class State:
         """The state inside a region with these arguments."""
         return State(
             self.enabled | {device} if enabled else self.enabled - {device},
-            tuple((each, (dtype or low) if each == device else low) for each, low in self.dtypes),
+            tuple((name, (dtype or low) if name == device else low) for name, low in self.dtypes),
             self.cache if cache is None else cache,
         )
 
@@ -71,7 +71,8 @@ class State:
         return State(frozenset(), self.dtypes, cache=True)
 
     def __str__(self) -> str:
-        return ", ".join(f"{each} {self.dtype(each)}" for each in sorted(self.enabled)).replace("torch.", "") or "off"
+        described = ", ".join(f"{device} {self.dtype(device)}" for device in sorted(self.enabled))
+        return described.replace("torch.", "") or "off"
 
 
 class Block:

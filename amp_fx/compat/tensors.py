@@ -104,7 +104,7 @@ def version(tensor: Tensor) -> int:
 
 def versions(normal_tensors: list[Tensor]) -> list[int]:
     """`version` of each, fast."""
-    return [each._version for each in normal_tensors]
+    return [tensor._version for tensor in normal_tensors]
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -240,7 +240,7 @@ def peak(values: Tensor) -> float:
     """The largest finite magnitude. If all are finite, no copy is made."""
     if not values.numel():
         return 0.0
-    least, most = (each.item() for each in values.detach().aminmax())
+    least, most = (bound.item() for bound in values.detach().aminmax())
     if math.isfinite(least) and math.isfinite(most):
         return max(-least, most)
     return values.detach().nan_to_num(0, 0, 0).abs().max().item()
@@ -255,13 +255,13 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 def leaves_behind(*outputs: Tensor) -> list[Tensor]:
     """The tensors whose `grad` a backward pass from `outputs` would add to."""
     seen: set[Any] = set()
-    pending = [each.grad_fn for each in outputs]
+    pending = [output.grad_fn for output in outputs]
     while pending:
         if (node := pending.pop()) not in seen and node is not None:
             seen.add(node)
             pending += [successor for successor, _ in node.next_functions]
     reached = [node.variable for node in seen if isinstance(node, _C._functions.AccumulateGrad)]
-    return reached + [each for each in outputs if each.is_leaf]
+    return reached + [output for output in outputs if output.is_leaf]
 
 
 @contextmanager

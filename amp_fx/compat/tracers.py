@@ -68,7 +68,7 @@ def _watched_apply(original: Any) -> object:
     def apply(function: type, *args: object, **kwargs: object) -> object:
         for watcher in _watchers.get(threading.get_ident(), ()):
             watcher(function)
-        return original.__func__(function, *args, **kwargs)
+        return original.__get__(None, function)(*args, **kwargs)
 
     return classmethod(apply)
 

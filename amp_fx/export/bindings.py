@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from amp_fx.compat import dispatcher, graphs, modules, programs, state, tensors
+from amp_fx.compat import dispatcher, graphs, modules, state, tensors
 from amp_fx.passes import checks
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ _PRINTABLE = (fx.Node, int, float, str, type(None), torch.dtype, torch.device, t
 def use_in(module: fx.GraphModule) -> None:
     """Generate the code of `module`, and of copies of its graph, in this way from now on."""
     paths = {path for path, _ in module.named_modules(remove_duplicate=False)}
-    module.graph.set_codegen(programs.EditingCodeGen(functools.partial(_respelt, paths)))
+    module.graph.set_codegen(graphs.EditingCodeGen(functools.partial(_respelt, paths)))
     module.recompile()
 
 

@@ -151,11 +151,11 @@ def _most_dynamic(
 
 def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> torch.export.ExportedProgram:
     """One graph for the prompt, whose cache is empty, and for each step, which has one token."""
-    past, new = (max(each, 2) for each in decoding.lengths)
+    past, new = (max(length, 2) for length in decoding.lengths)
     example = _doubled(decoding.example(past, new)) or decoding.example(past, new)
     exported = _export(shell, example, _ALL)
     other = decoding.example(past + 1, new + 1)
-    pairs = zip(*(tensors.tree_leaves((each.args, each.kwargs)) for each in (example, other)), strict=True)
+    pairs = zip(*(tensors.tree_leaves((batch.args, batch.kwargs)) for batch in (example, other)), strict=True)
     tried = {
         (index, dim)
         for index, (one, two) in enumerate(pairs)
@@ -176,7 +176,9 @@ def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> 
 
 def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.ExportedProgram:
     # Export merges inputs that are one tensor, and a failed attempt leaves its tensors marked as dynamic.
-    batch = Batch(*tensors.tree_map_only(Tensor, lambda each: each.detach().clone(), (example.args, example.kwargs)))
+    batch = Batch(
+        *tensors.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), (example.args, example.kwargs))
+    )
     try:
         with copies.same_randomness():
             shapes = _all_dynamic(shell, batch) if shapes is _ALL else shapes
@@ -188,18 +190,18 @@ def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.Expor
 
 
 def _doubled(example: Batch) -> Batch | None:
-    sized = [each for each in example.tensors() if each.dim()]
-    batched = [each for each in sized if each.dim() > 1] or sized
-    if not batched or any(len(each) != 1 for each in batched):
+    sized = [tensor for tensor in example.tensors() if tensor.dim()]
+    batched = [tensor for tensor in sized if tensor.dim() > 1] or sized
+    if not batched or any(len(tensor) != 1 for tensor in batched):
         return None
-    return example.map(lambda each: torch.cat([each, each]) if each.dim() and len(each) == 1 else each)
+    return example.map(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() and len(tensor) == 1 else tensor)
 
 
 def _all_dynamic(shell: nn.Module, batch: Batch) -> Shapes:
     shapes = torch.export.ShapesCollection()
     for tensor in batch.tensors():
         is_image = tensor.dim() > 3 and any(
-            each.shape[1:2] == tensor.shape[1:2] for each in shell.parameters() if each.dim() == tensor.dim()
+            weight.shape[1:2] == tensor.shape[1:2] for weight in shell.parameters() if weight.dim() == tensor.dim()
         )
         shapes[tensor] = dict.fromkeys(range(1 if is_image else tensor.dim()), torch.export.Dim.AUTO)
     return shapes.dynamic_shapes(shell, batch.args, batch.kwargs)

@@ -124,7 +124,8 @@ def capture_example(session: Session, *, has_graph: bool) -> None:
             raise
         except Exception as error:
             place = source.of_stack(found.stack).suffix
-            raise ArgumentError(f"The model fails on example_inputs with {first_line(error)}{place}") from error
+            message = first_line(_refusal_of_rule(found) or error)
+            raise ArgumentError(f"The model fails on example_inputs with {message}{place}") from error
     elsewhere = held and all(tensor.device.type != settings.device for tensor in held)
     is_idle = found is None or isinstance(found, TraceFailure) or not found.lowered.changes_anything
     if settings.enabled is not False and elsewhere and is_idle:
@@ -133,6 +134,13 @@ def capture_example(session: Session, *, has_graph: bool) -> None:
             f"Move them, or pass device={held[0].device.type!r}, policy={settings.device!r} for the same rules here.",
             NothingCastWarning,
         )
+
+
+def _refusal_of_rule(error: BaseException | None) -> AmpFxError | None:
+    """Our rules say how to mend a call, where autocast's own only refuse it."""
+    while error is not None and not isinstance(error, AmpFxError):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def prepare(session: Session, batch: Batch) -> "Captured | TraceFailure | None":

@@ -60,7 +60,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
     @__class__.setter
     def __class__(self, derived: type) -> None:
         """FSDP and parametrizations give a module a class that they derive from the one that it has."""
-        bases = tuple(type(self) if each is self.__class__ else each for each in derived.__bases__)
+        bases = tuple(type(self) if base is self.__class__ else base for base in derived.__bases__)
         members = {name: value for name, value in vars(derived).items() if name not in ("__dict__", "__weakref__")}
         vars(object)["__class__"].__set__(self, type(derived.__name__, bases, members))
         vars(self)["_amp_fx_class"] = derived
@@ -133,7 +133,7 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = self._owner().state_dict(*args, **kwargs)
-        state.update({name: self._readable(each) for name, each in state.items() if isinstance(each, Tensor)})
+        state.update({name: self._readable(value) for name, value in state.items() if isinstance(value, Tensor)})
         return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:

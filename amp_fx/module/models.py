@@ -47,7 +47,7 @@ def with_own_modules(model: nn.Module) -> nn.Module:
     named = {
         name: value
         for name, value in modules_named_by(function).items()
-        if not any(each.training or isinstance(each, modules.Delegate) for each in value.modules())
+        if not any(module.training or isinstance(module, modules.Delegate) for module in value.modules())
     }
     return OwningFunction(function, named) if named else model
 
@@ -57,7 +57,7 @@ def modules_named_by(function: object) -> dict[str, nn.Module]:
     if not inspect.isfunction(function):
         return {}
     found = inspect.getclosurevars(function)
-    return {name: each for name, each in {**found.globals, **found.nonlocals}.items() if isinstance(each, nn.Module)}
+    return {name: value for name, value in {**found.globals, **found.nonlocals}.items() if isinstance(value, nn.Module)}
 
 
 def _rebound(function: types.FunctionType, values: dict[str, nn.Module]) -> Callable[..., object]:
@@ -78,7 +78,7 @@ def as_module(model: Model) -> tuple[nn.Module, str | None]:
     if isinstance(model, torch.export.ExportedProgram):
         return programs.module_of(model), None
     if graphs.has_own_graph(model):
-        regions.resolve(model.graph.nodes, regions.Site.current())  # raises for unbalanced markers
+        regions.resolve(model.graph.nodes, regions.CallSite.current())  # raises for unbalanced markers
     if isinstance(model, nn.Module):
         return model, None
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module) and hasattr(model.__self__, model.__name__):

@@ -46,9 +46,9 @@ def mark_in(model: nn.Module) -> None:
             calls.setdefault(call, {})[node] = None
     outputs = {call: [node for node in nodes if node.users.keys() - nodes] for call, nodes in calls.items()}
     for call, nodes in calls.items():
-        given = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in nodes)
+        given = dict.fromkeys(operand for node in nodes for operand in node.all_input_nodes if operand not in nodes)
         with model.graph.inserting_before(first := min(nodes)):
-            inputs = [each for each in given if each.op != "get_attr" and each < first]
+            inputs = [operand for operand in given if operand.op != "get_attr" and operand < first]
             model.graph.call_function(_passed, (0, call[1], inputs))
         with model.graph.inserting_after(max(nodes)):
             model.graph.call_function(_passed, (1, call[1], outputs[call]))

@@ -100,7 +100,7 @@ class _Comparer:
         expected: dict[Key, Tensor] = {}
         with _watching(self._reference.model, lambda key, value: expected.__setitem__(key, value.detach().clone())):
             fp32 = self._reference.run_fp32(self._model, sample)
-        if any(each.isnan().any() for each in fp32.outputs.values()):
+        if any(output.isnan().any() for output in fp32.outputs.values()):
             source.warn(f"The fp32 run itself gives NaN for {sample}. Those values are not measured.")
         try:
             autocast = self._reference.run(self._model, sample, self._eager_autocast())
@@ -153,7 +153,7 @@ class _Comparer:
         if self._converted is None:
             return
         dtype, method = self._session.settings.dtype, self._method
-        batch = sample.batch.map(lambda each: each.to(dtype) if each.dtype == torch.float32 else each)
+        batch = sample.batch.map(lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float32 else tensor)
         try:
             with State.current().off().installed():
                 call = getattr(self._converted.model, method) if method else self._converted.model
@@ -176,7 +176,7 @@ def _watching(model: nn.Module, visit: Callable[[Key, Tensor], None]) -> Iterato
 
     def show(kind: str, path: str, values: object) -> None:
         calls[kind, path] += 1
-        for place, value in enumerate(each for each in tensors.tensors_in(values) if each.is_floating_point()):
+        for place, value in enumerate(tensor for tensor in tensors.tensors_in(values) if tensor.is_floating_point()):
             visit((kind, path, calls[kind, path], place), value)
             if kind == MODULE and value.requires_grad and not value.is_leaf:
                 value.register_hook(

@@ -18,7 +18,7 @@ from amp_fx.support.devices import dtype_name
 from amp_fx.support.invocation import Invocation, count_flops
 
 
-class Site(NamedTuple):
+class ModuleOperator(NamedTuple):
     """All the calls of one operator that one module makes itself. This is what `tune` can override."""
 
     module: str
@@ -36,7 +36,7 @@ class Usage:
 class Fault:
     """A value out of range. The first of `suspects` that is not yet in fp32 is the one to try."""
 
-    suspects: list[Site]
+    suspects: list[ModuleOperator]
     evidence: str
     is_certain: bool
 
@@ -45,7 +45,7 @@ class Fault:
 class Findings:
     """The sites, in the order in which they first ran, and the faults."""
 
-    sites: dict[Site, Usage] = field(default_factory=dict)
+    sites: dict[ModuleOperator, Usage] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
 
 
@@ -61,9 +61,9 @@ class RangeWatch(tensors.TorchDispatchMode):
         self._model, self._low, self._findings = model, low, findings
         self._limit = torch.finfo(low).max / headroom
         self._running = [""]
-        self._ruled: tuple[Site, Invocation] | None = None  # the operator with a rule that is being called
-        self._recent: dict[Site, None] = {}
-        self._producers: dict[int, Site] = {}  # by storage
+        self._ruled: tuple[ModuleOperator, Invocation] | None = None  # the operator with a rule that is being called
+        self._recent: dict[ModuleOperator, None] = {}
+        self._producers: dict[int, ModuleOperator] = {}  # by storage
         self.handles: list[RemovableHandle] = []  # of the gradient hooks, to be removed when the backward pass is over
 
     @contextlib.contextmanager
@@ -85,7 +85,7 @@ class RangeWatch(tensors.TorchDispatchMode):
             or not call.rulebook.verdict(invocation.op, device, call.scope)
         ):
             return eager.follow_policy(call, invocation, pass_on)
-        site = Site(self._running[-1], dispatcher.packet_name(invocation.op))
+        site = ModuleOperator(self._running[-1], dispatcher.packet_name(invocation.op))
         self._ruled = (site, invocation)
         try:
             result = eager.follow_policy(call, invocation, pass_on)
@@ -94,13 +94,13 @@ class RangeWatch(tensors.TorchDispatchMode):
         if isinstance(result, Tensor) and result.dtype == self._low and result.requires_grad:
             for what, tensor in [
                 ("result", result),
-                *(("input", each) for each in invocation.tensors() if each.dtype != self._low),
+                *(("input", tensor) for tensor in invocation.tensors() if tensor.dtype != self._low),
             ]:
                 if tensor.requires_grad:
                     self._watch_gradient(site, what, tensor)
         return result
 
-    def _watch_gradient(self, site: Site, what: str, tensor: Tensor) -> None:
+    def _watch_gradient(self, site: ModuleOperator, what: str, tensor: Tensor) -> None:
         def check(gradient: Tensor | None) -> None:
             handle.remove()  # a parameter outlives the run
             if gradient is not None and not gradient.abs().max() <= self._limit:
@@ -122,9 +122,9 @@ class RangeWatch(tensors.TorchDispatchMode):
         if op.is_view or "empty" in name or torch.Tag.inplace_view in op.tags:
             return invocation()
         writes = dispatcher.schema(op).is_mutable
-        given = [each for each in invocation.tensors() if each.is_floating_point()]
+        given = [tensor for tensor in invocation.tensors() if tensor.is_floating_point()]
         before = invocation.map(Tensor.clone) if writes and given and given[0].dtype == self._low else invocation
-        site = self._ruled[0] if self._ruled else Site(self._running[-1], name)
+        site = self._ruled[0] if self._ruled else ModuleOperator(self._running[-1], name)
         # An in-place call, the author's own cast, and a new tensor all take their dtype from something else.
         can_override = bool(self._ruled) or not (
             writes or op is graphs.TO_COPY or "_like" in name or "new_" in name or not given
@@ -132,8 +132,8 @@ class RangeWatch(tensors.TorchDispatchMode):
         try:
             result = invocation()
         except RuntimeError as error:
-            numbers = [each for each in (*args, *invocation.kwargs.values()) if isinstance(each, int | float)]
-            if not any(torch.finfo(self._low).max < abs(each) < math.inf for each in numbers):
+            numbers = [number for number in (*args, *invocation.kwargs.values()) if isinstance(number, int | float)]
+            if not any(torch.finfo(self._low).max < abs(number) < math.inf for number in numbers):
                 raise
             self._blame(
                 site,
@@ -142,7 +142,7 @@ class RangeWatch(tensors.TorchDispatchMode):
                 f"{name.removeprefix('aten.')} is given a constant that overflows{self._bound}",
             )
             raise Poisoned from error
-        made = [each for each in tensors.tensors_in(result) if each.dtype == self._low and each.numel()]
+        made = [tensor for tensor in tensors.tensors_in(result) if tensor.dtype == self._low and tensor.numel()]
         if made and can_override:
             work: dict[torch.dtype, int] = {}
             count_flops(work, invocation, result)
@@ -156,7 +156,7 @@ class RangeWatch(tensors.TorchDispatchMode):
         return result
 
     def _evidence(self, invocation: Invocation, made: Tensor) -> str:
-        lowest, highest = (each.item() for each in made.aminmax())
+        lowest, highest = (bound.item() for bound in made.aminmax())
         if -self._limit <= lowest and highest <= self._limit:
             return ""
         exact = self._in_fp32(invocation)
@@ -167,9 +167,9 @@ class RangeWatch(tensors.TorchDispatchMode):
             exact = exact.clamp(min=0)
         inherited = max(
             (
-                tensors.peak(each.clamp(min=0) if exact.min() >= 0 else each)
-                for each in invocation.tensors()
-                if each.dtype == self._low
+                tensors.peak(tensor.clamp(min=0) if exact.min() >= 0 else tensor)
+                for tensor in invocation.tensors()
+                if tensor.dtype == self._low
             ),
             default=0,
         )
@@ -180,7 +180,7 @@ class RangeWatch(tensors.TorchDispatchMode):
 
     def _in_fp32(self, invocation: Invocation) -> Tensor | None:
         """The result from the same inputs, if they were widened."""
-        wide = invocation.map(lambda each: each.float() if each.dtype == self._low else each)
+        wide = invocation.map(lambda tensor: tensor.float() if tensor.dtype == self._low else tensor)
         kwargs = {key: torch.float32 if value is self._low else value for key, value in wide.kwargs.items()}
         if torch.Tag.nondeterministic_seeded in invocation.op.tags and "attention" not in invocation.op.name():
             return None
@@ -189,15 +189,18 @@ class RangeWatch(tensors.TorchDispatchMode):
     def _applies_mask(self, invocation: Invocation, exact: Tensor) -> bool:
         """Whether the very negative values here are meant: the author's `finfo(dtype).min`, or a harmless -inf."""
         floor = torch.finfo(self._low).min
-        if any(isinstance(each, float) and each == floor for each in invocation.args) or exact.min() == floor:
+        if any(isinstance(value, float) and value == floor for value in invocation.args) or exact.min() == floor:
             return True
-        if any(each.dtype == self._low and each.numel() and each.min() <= floor * 0.9 for each in invocation.tensors()):
+        if any(
+            tensor.dtype == self._low and tensor.numel() and tensor.min() <= floor * 0.9
+            for tensor in invocation.tensors()
+        ):
             return True
         mask = self._ruled[1].named().get("attn_mask") if self._ruled else None
         is_mask = mask is not None and invocation.op is graphs.TO_COPY and exact.shape == mask.shape
         return is_mask and bool((exact.amax(-1) > floor).all())  # no row is hidden entirely
 
-    def _blame(self, site: Site, can_override: bool, given: list[Tensor], evidence: str) -> None:
+    def _blame(self, site: ModuleOperator, can_override: bool, given: list[Tensor], evidence: str) -> None:
         producers = [self._producers[key] for key in map(tensors.storage_id, given) if key in self._producers]
         suspects = [site] if can_override else []
         where = "" if can_override else f"later, in {site.module or 'the model'}, "

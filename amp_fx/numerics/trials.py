@@ -53,7 +53,7 @@ class Trials:
             reference = self._reference(sample)
             values = reference.outputs | reference.gradients
             _check_finite(values, sample)
-            room -= 2 * sum(each.nbytes for each in values.values())
+            room -= 2 * sum(tensor.nbytes for tensor in values.values())
             if room > 0:
                 self._kept[sample.number] = reference
 
@@ -99,13 +99,13 @@ class Trials:
                 for handle in watch.handles:
                     handle.remove()
             if findings.faults:
-                self._samples = [sample, *(each for each in self._samples if each is not sample)]  # likely to fail next
+                self._samples.sort(key=lambda other: other is not sample)  # likely to fail next
                 break
         return findings
 
     def in_other_dtype(self) -> "Trials | None":
         """The same trials in the other 16-bit dtype, if the device has that."""
-        other = next(each for each in devices.LOW_DTYPES if each != self.dtype)
+        other = next(dtype for dtype in devices.LOW_DTYPES if dtype != self.dtype)
         if other not in devices.supported_dtypes(self._settings.device):
             return None
         trials = copy.copy(self)
@@ -139,7 +139,7 @@ class Trials:
 
 
 def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
-    if not any(each.is_floating_point() for each in values.values()):
+    if not any(tensor.is_floating_point() for tensor in values.values()):
         raise ArgumentError(
             "model returns no floating tensor, so its error cannot be measured. Return its scores or logits."
         )

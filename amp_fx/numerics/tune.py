@@ -17,7 +17,7 @@ from tqdm import tqdm
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import sandbox, statistics
-from amp_fx.numerics.ranges import Fault, Site, Usage
+from amp_fx.numerics.ranges import Fault, ModuleOperator, Usage
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy, selection
 from amp_fx.policy.overrides import literal_pattern
@@ -80,7 +80,7 @@ def tune(
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
         >>> policy = amp_fx.tune(model, [torch.full((1, 4), 1e6)], "cpu", torch.float16)
-        >>> [(str(each.rule), each.paths) for each in policy.overrides]
+        >>> [(str(override.rule), override.paths) for override in policy.overrides]
         [('fp32', ('0',))]
     """
     if isinstance(model, MixedModule):
@@ -89,7 +89,7 @@ def tune(
     if not (validate_fn is None or callable(validate_fn)):
         raise ArgumentError(f"validate_fn must be a function; got a {type(validate_fn).__name__}.")
     root, method = as_module(model)
-    if any(isinstance(each, torch.jit.ScriptModule) for each in root.modules()):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in root.modules()):
         raise ArgumentError("model holds a ScriptModule, which no policy can reach. Pass the unscripted model.")
     with copies.seeded(0):  # a DataLoader may shuffle
         samples = list(sandbox.samples(calibration_data, "calibration_data"))
@@ -115,7 +115,7 @@ class _OutOfTrials(Exception):
 
 @dataclass(frozen=True)
 class _Group:
-    sites: tuple[Site, ...]
+    sites: tuple[ModuleOperator, ...]
     error: float  # when these alone are in low precision
 
 
@@ -126,11 +126,11 @@ class _Search:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress
         self._classes = selection.classes_in(trials.model)
-        self._sites: dict[Site, Usage] = {}
-        self._chosen: dict[Site, str] = {}  # with the evidence
-        self._guesses: list[Site] = []
-        self._scores: dict[frozenset[Site], Score] = {}
-        self._best: tuple[tuple[float, bool], dict[Site, str]] | None = None
+        self._sites: dict[ModuleOperator, Usage] = {}
+        self._chosen: dict[ModuleOperator, str] = {}  # with the evidence
+        self._guesses: list[ModuleOperator] = []
+        self._scores: dict[frozenset[ModuleOperator], Score] = {}
+        self._best: tuple[tuple[float, bool], dict[ModuleOperator, str]] | None = None
 
     def run(self) -> Policy:
         try:
@@ -170,9 +170,9 @@ class _Search:
         while faults := self._watch(self._chosen):
             before = len(self._chosen)
             # Values downstream of an uncertain fault may be its echo, so those wait for the next run.
-            for fault in [each for each in faults if each.is_certain] or faults[:1]:
+            for fault in [found for found in faults if found.is_certain] or faults[:1]:
                 suspects = fault.suspects if len(self._chosen) == before else fault.suspects[:1]
-                site = next((each for each in suspects if each not in self._chosen), None)
+                site = next((suspect for suspect in suspects if suspect not in self._chosen), None)
                 if site is not None:
                     self._chosen[site] = fault.evidence
                     if not (fault.is_certain and site == fault.suspects[0]):
@@ -180,7 +180,7 @@ class _Search:
             if len(self._chosen) == before:
                 raise self._failure(f"no override helps where {faults[0].evidence}")
 
-    def _watch(self, chosen: dict[Site, str]) -> list[Fault]:
+    def _watch(self, chosen: dict[ModuleOperator, str]) -> list[Fault]:
         self._spend()
         findings = self._trials.watch(self._policy(chosen), self._headroom)
         if findings.faults:
@@ -204,7 +204,7 @@ class _Search:
             needed = self._cheapest(groups, allowed)
             coarse = [group for group in needed if len(group.sites) > 1]
             if coarse and self._left > reserve + 2:
-                group = max(coarse, key=lambda each: each.error)
+                group = max(coarse, key=lambda candidate: candidate.error)
                 groups.remove(group)
                 half = len(group.sites) // 2
                 groups += [self._measure(part, candidates) for part in (group.sites[:half], group.sites[half:])]
@@ -227,7 +227,7 @@ class _Search:
             needed.append(rest.pop(0))
         return needed
 
-    def _measure(self, sites: tuple[Site, ...], candidates: tuple[Site, ...]) -> _Group:
+    def _measure(self, sites: tuple[ModuleOperator, ...], candidates: tuple[ModuleOperator, ...]) -> _Group:
         self._spend()
         others = dict.fromkeys([*self._chosen, *(site for site in candidates if site not in sites)], "")
         return _Group(sites, self._trials.score(self._policy(others, lowered=sites), validate=False).error)
@@ -247,11 +247,11 @@ class _Search:
 
     # Trials
 
-    def _passes(self, chosen: dict[Site, str]) -> bool:
+    def _passes(self, chosen: dict[ModuleOperator, str]) -> bool:
         score = self._score(chosen)
         return score.error <= self._rtol and score.is_valid
 
-    def _score(self, chosen: dict[Site, str]) -> Score:
+    def _score(self, chosen: dict[ModuleOperator, str]) -> Score:
         key = frozenset(chosen)
         if key not in self._scores:
             self._spend()
@@ -266,7 +266,7 @@ class _Search:
         self._left -= 1
         self._progress.update()
 
-    def _cost(self, sites: Iterable[Site]) -> int:
+    def _cost(self, sites: Iterable[ModuleOperator]) -> int:
         return sum(self._sites[site].flops for site in sites if site in self._sites)
 
     def _failure(self, why: str) -> TuneError:
@@ -277,16 +277,16 @@ class _Search:
             f"tune cannot meet its target (rtol={self._rtol:g}, headroom={self._headroom:g}): {why}.{reached}", best
         )
 
-    def _policy(self, chosen: dict[Site, str], lowered: Iterable[Site] = ()) -> Policy:
+    def _policy(self, chosen: dict[ModuleOperator, str], lowered: Iterable[ModuleOperator] = ()) -> Policy:
         """An operator override also holds in submodules, so those that were low are set back."""
         rules = {site: ("fp32", why) for site, why in chosen.items()} | dict.fromkeys(lowered, ("lower", ""))
         for site, usage in self._sites.items():
             names = site.module.split(".")
-            above = (Site(".".join(names[:depth]), site.operator) for depth in range(len(names)))
-            if site not in rules and usage.flops and any(each in chosen for each in above):
+            above = (ModuleOperator(".".join(names[:depth]), site.operator) for depth in range(len(names)))
+            if site not in rules and usage.flops and any(outer in chosen for outer in above):
                 rules[site] = ("lower", "needs no fp32, unlike the module around it")
         policy = self._base
-        for site in sorted(rules, key=lambda each: len(each.module) and each.module.count(".") + 1):  # outermost first
+        for site in sorted(rules, key=lambda site: len(site.module) and site.module.count(".") + 1):  # outermost first
             rule, why = rules[site]
             whole = rule == "fp32" and self._is_whole_layer(site)
             policy = policy.override(
@@ -294,10 +294,12 @@ class _Search:
             )
         return policy
 
-    def _is_whole_layer(self, site: Site) -> bool:
+    def _is_whole_layer(self, site: ModuleOperator) -> bool:
         """`fc` reads better than `linear in fc`, and is the same for PyTorch's own layers."""
         classes = self._classes
         is_layer = classes[site.module][0].startswith("torch.nn") and not any(
-            each.startswith(f"{site.module}.") for each in classes
+            path.startswith(f"{site.module}.") for path in classes
         )
-        return bool(site.module) and is_layer and [each for each in self._sites if each.module == site.module] == [site]
+        return (
+            bool(site.module) and is_layer and [other for other in self._sites if other.module == site.module] == [site]
+        )

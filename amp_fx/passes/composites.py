@@ -6,7 +6,7 @@ from torch import fx
 from amp_fx.compat import dispatcher, graphs, tensors, tracers
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import probe
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.policy import operators
 
 
@@ -22,7 +22,7 @@ def signature(node: fx.Node) -> object:
     return probe.signature(node, describe), [operand.op == "placeholder" for operand in probe.operands(node)]
 
 
-def open_up(node: fx.Node, site: Site, prober: probe.Prober) -> fx.Graph:
+def open_up(node: fx.Node, site: CallSite, prober: probe.Prober) -> fx.Graph:
     """A graph with a placeholder for each of the input nodes of `node`, and the same result."""
     inputs = node.all_input_nodes
     values = [graphs.value_of(source) for source in inputs]

@@ -26,7 +26,7 @@ from amp_fx.passes import (
     stored,
 )
 from amp_fx.passes.marks import Decision, Recurse, RunOpaque
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime.weights import Weight
@@ -99,7 +99,7 @@ class Traced:
 
     graph: fx.Graph
     owner: nn.Module  # of what its `get_attr` nodes read
-    site: Site  # in which it starts
+    site: CallSite  # in which it starts
     signature: Signature = field(default_factory=Signature)
     before: Collection[fx.Node] = ()  # the nodes that were somebody else's work, and are left alone
 
@@ -123,7 +123,7 @@ class Lowered:
     graph: fx.Graph
     owner: nn.Module
     signature: Signature
-    site: Site
+    site: CallSite
     final_state: State  # which the model may have changed for the rest of the call
     needs_grad: bool
     folding: fold.Folding | None = None
@@ -141,7 +141,9 @@ class Lowered:
     @property
     def changes_anything(self) -> bool:
         """False if the graph computes what it did when it was traced."""
-        return any(each.action and not isinstance(each.action, Recurse) for _, each in _decisions(self.graph))
+        return any(
+            decision.action and not isinstance(decision.action, Recurse) for _, decision in _decisions(self.graph)
+        )
 
     @functools.cached_property
     def writes_to_inputs(self) -> bool:
@@ -151,11 +153,11 @@ class Lowered:
     @property
     def is_random(self) -> bool:
         """Whether a run draws random numbers."""
-        return any(each.is_random for _, each in _decisions(self.graph))
+        return any(decision.is_random for _, decision in _decisions(self.graph))
 
     def opaque_nodes(self) -> list[tuple[fx.Node, Decision]]:
         """The nodes that run under autocast, in subgraphs too."""
-        return [(node, each) for node, each in _decisions(self.graph) if isinstance(each.action, RunOpaque)]
+        return [(node, decision) for node, decision in _decisions(self.graph) if isinstance(decision.action, RunOpaque)]
 
     def refuse_opaque(self, because: str) -> None:
         """Raise for the first opaque node."""
@@ -182,7 +184,7 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
     for place, weight in target.rounded_inputs.items():
         _widen_if_needed(inputs[place], weight, form)
     folding = None if target.constant_inputs is None else fold.fold(graph, target.constant_inputs)
-    needs_grad = planned.any(lambda each: each.site.grad)
+    needs_grad = planned.any(lambda decision: decision.site.grad)
     if target.recomputes and needs_grad and folding is None and form.runs_as_python:
         recompute.mark(graph)
     if target.needs_one_dtype:

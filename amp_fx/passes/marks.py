@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes.regions import Regions, Site
+from amp_fx.passes.regions import CallSite, Regions
 from amp_fx.policy.rules import Demand, Precision, Rule
 
 
@@ -86,7 +86,7 @@ Action = CastInputs | SetDtype | CastAtRunTime | Inline | Recurse | RunOpaque | 
 class Decision:
     """What to do with one node, and why. A node that reaches no rule has neither action nor reason."""
 
-    site: Site
+    site: CallSite
     action: Action = None
     operator: str = ""
     rule: Rule | None = None

@@ -29,7 +29,7 @@ from amp_fx.passes.marks import (
     operator_name,
 )
 from amp_fx.passes.probe import Hit, Observation
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.policy import Rule, rules
 from amp_fx.policy.rulebook import Rulebook, override_reason
 from amp_fx.runtime.context import is_cached_by_autocast
@@ -43,7 +43,7 @@ _TRANSPARENT = {
 }  # fmt: skip
 
 
-def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: Site, rulebook: Rulebook) -> Plan:
+def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: CallSite, rulebook: Rulebook) -> Plan:
     """Decide on `nodes`, which start in `site`, and whose `get_attr` targets are in `owner`."""
     with tensors.no_modes():
         return _Planner(rulebook).plan(list(nodes), owner, site)
@@ -56,7 +56,7 @@ class _Planner:
         self._opened: dict[str, Inline] = {}
         self._depth = 0  # of composites being opened
 
-    def plan(self, nodes: list[fx.Node], owner: nn.Module, site: Site) -> Plan:
+    def plan(self, nodes: list[fx.Node], owner: nn.Module, site: CallSite) -> Plan:
         resolved = regions.resolve(nodes, site)
         reshaped = {id(graphs.value_of(node.all_input_nodes[0])) for node in resolved.sites if _changes_metadata(node)}
         decisions = {}
@@ -68,7 +68,7 @@ class _Planner:
                     raise type(error)(f"{error}{source.of_node(node).suffix}") from None
         return Plan(resolved, decisions)
 
-    def _decide(self, node: fx.Node, owner: nn.Module, site: Site, reshaped: set[int]) -> Decision:
+    def _decide(self, node: fx.Node, owner: nn.Module, site: CallSite, reshaped: set[int]) -> Decision:
         given = tensors.tensors_in([graphs.value_of(source) for source in node.all_input_nodes])
         made = tensors.tensors_in(graphs.value_of(node))
         everything = frozenset(range(len(probe.operands(node))))
@@ -123,7 +123,9 @@ class _Planner:
         name = dispatcher.packet_name(hit.op)
         return replace(decision, operator=name, rule=rule, reason=reason, is_override=is_override)
 
-    def _direct_action(self, node: fx.Node, site: Site, seen: Observation, hit: Hit) -> CastInputs | SetDtype | None:
+    def _direct_action(
+        self, node: fx.Node, site: CallSite, seen: Observation, hit: Hit
+    ) -> CastInputs | SetDtype | None:
         if hit.overload is None:
             return CastInputs(tuple(self._casts(node, site, seen, hit)), hit.result_dtype)
         if node.target is hit.op:
@@ -131,7 +133,7 @@ class _Planner:
         asked = self._prober.observe(node, site, dtype=torch.float32).direct_hit
         return SetDtype(None) if asked and asked.op is hit.overload and not asked.changes_call else None
 
-    def _casts(self, node: fx.Node, site: Site, seen: Observation, hit: Hit) -> Iterable[Cast]:
+    def _casts(self, node: fx.Node, site: CallSite, seen: Observation, hit: Hit) -> Iterable[Cast]:
         operands = probe.operands(node)
         free = list(range(len(operands)))[:: -1 if dispatcher.casts_right_to_left() else 1]
         for tensor, dtype in hit.casts:
@@ -144,7 +146,7 @@ class _Planner:
             private = written or (seen.returns_its_cast and not is_weight)
             yield Cast(position, dtype, Sharing.NONE if private else sharing, written, is_cached=cacheable)
 
-    def _sharing(self, operand: fx.Node, site: Site, hit: Hit, cacheable: bool) -> Sharing:
+    def _sharing(self, operand: fx.Node, site: CallSite, hit: Hit, cacheable: bool) -> Sharing:
         value, is_input = graphs.value_of(operand), operand.op == "placeholder"
         if site.inference:
             return Sharing.VALUE
@@ -157,7 +159,7 @@ class _Planner:
                 return Sharing.TRACKED_WEIGHT if not site.grad and _kernel_reads_requires_grad(hit) else Sharing.WEIGHT
         return Sharing.MEMORY if site.grad and value.requires_grad else Sharing.VALUE
 
-    def _inline(self, node: fx.Node, owner: nn.Module, site: Site, seen: Observation) -> Inline:
+    def _inline(self, node: fx.Node, owner: nn.Module, site: CallSite, seen: Observation) -> Inline:
         key = repr((composites.signature(node), id(node.target), site))
         if key not in self._opened:
             graph = composites.open_up(node, site, self._prober)
@@ -183,7 +185,7 @@ class _Planner:
         elif name == "wrap_with_set_grad_enabled":
             sites = [replace(site, grad=bool(node.args[0]))]
         elif name == "autograd_function_apply":  # backward runs outside the call, and may be differentiated
-            sites = [replace(site, grad=False), Site(site.state.off(), grad=True)]
+            sites = [replace(site, grad=False), CallSite(site.state.off(), grad=True)]
         plans = [self.plan(list(body.graph.nodes), body, start) for body, start in zip(bodies, sites, strict=True)]
         return replace(unknown, action=Recurse(tuple(zip(bodies, plans, strict=True))))
 

@@ -14,7 +14,7 @@ from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes import regions
 from amp_fx.passes.marks import CastAtRunTime, Decision, Plan, RunOpaque, operator_name
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.rules import Demand, Meaning, Precision
@@ -34,14 +34,14 @@ _PLAIN_TARGETS = {
 _MODULES = {nn.BatchNorm1d: "batch_norm", nn.BatchNorm2d: "batch_norm", nn.BatchNorm3d: "batch_norm"}
 
 
-def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: Site, rulebook: Rulebook) -> Plan:
+def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: CallSite, rulebook: Rulebook) -> Plan:
     """Decide on each of `nodes`."""
     resolved = regions.resolve(nodes, site)
     calls = {node: place for node, place in resolved.sites.items() if node.op.startswith("call_")}
     return Plan(resolved, {node: _decide(node, owner, place, rulebook) for node, place in calls.items()})
 
 
-def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> Decision:
+def _decide(node: fx.Node, owner: nn.Module, site: CallSite, rulebook: Rulebook) -> Decision:
     target: object = node.target
     if node.op == "call_module":
         target = _MODULES.get(type(graphs.attribute(owner, target)))
@@ -70,7 +70,7 @@ def _decide(node: fx.Node, owner: nn.Module, site: Site, rulebook: Rulebook) -> 
     )
 
 
-def _is_plain(op: Op, site: Site, rulebook: Rulebook) -> bool:
+def _is_plain(op: Op, site: CallSite, rulebook: Rulebook) -> bool:
     if any(rulebook.hides_calls(op, device) for device in site.state.enabled):
         return False
     return not dispatcher.is_composite(op) or dispatcher.packet_name(op).removeprefix("aten.") in _PLAIN_COMPOSITES

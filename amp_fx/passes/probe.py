@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook, Verdict
 from amp_fx.policy.rules import CallInstead, CastOperands, Rule
@@ -112,7 +112,7 @@ class Prober:
         self._mode = tensors.new_fake_mode()
         self._seen: dict[object, Observation] = {}
 
-    def observe(self, node: fx.Node, site: Site, **extra: object) -> Observation:
+    def observe(self, node: fx.Node, site: CallSite, **extra: object) -> Observation:
         """What `node` does at `site`, with `extra` keyword arguments added."""
         key = (signature(node, concrete_description), site, repr(extra))
         if key not in self._seen:
@@ -120,14 +120,14 @@ class Prober:
         return self._seen[key]
 
     @contextlib.contextmanager
-    def at(self, site: Site, handler: Handler = eager.under_tracer) -> Iterator[None]:
+    def at(self, site: CallSite, handler: Handler = eager.under_tracer) -> Iterator[None]:
         """Run fake tensors as they would run at `site`."""
         call = context.Call(self._rulebook, scope=site.overrides, handler=handler)
         with warnings.catch_warnings(), torch.set_grad_enabled(site.grad), context.running(call, site.state):
             warnings.simplefilter("ignore")
             yield
 
-    def _run(self, node: fx.Node, site: Site, extra: dict[str, object]) -> Observation:
+    def _run(self, node: fx.Node, site: CallSite, extra: dict[str, object]) -> Observation:
         seen = Observation([])
         log = _OperatorLog()
         try:

@@ -21,7 +21,7 @@ from amp_fx.support.errors import AmpFxError
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """All that the place of a call contributes to its precision."""
 
     state: State
@@ -30,25 +30,25 @@ class Site:
     overrides: tuple[int, ...] = ()  # those whose modules are running, outermost first
 
     @staticmethod
-    def current() -> "Site":
+    def current() -> "CallSite":
         """The site of the caller."""
-        return Site(State.current(), torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        return CallSite(State.current(), torch.is_grad_enabled(), torch.is_inference_mode_enabled())
 
 
 @dataclass(frozen=True)
 class Regions:
     """The site of each node, in the order of the graph."""
 
-    sites: dict[fx.Node, Site]
+    sites: dict[fx.Node, CallSite]
     markers: list[fx.Node]  # to be removed
     final: State
 
 
-def resolve(nodes: Iterable[fx.Node], site: Site) -> Regions:
+def resolve(nodes: Iterable[fx.Node], site: CallSite) -> Regions:
     """Follow the markers through `nodes`, which start in `site`. Changes no graph."""
     sites, markers = {}, []
     inherited = site.overrides
-    entered: list[tuple[fx.Node, Site]] = []
+    entered: list[tuple[fx.Node, CallSite]] = []
     for node in nodes:
         target = node.target if node.op == "call_function" else None
         if target in (graphs.ENTER_AUTOCAST, graphs.ENTER_INFERENCE):
@@ -109,7 +109,7 @@ _NESTING: dict[object, int] = {
 }
 
 
-def _leave(entered: list[tuple[fx.Node, Site]], node: fx.Node) -> Site:
+def _leave(entered: list[tuple[fx.Node, CallSite]], node: fx.Node) -> CallSite:
     if not entered:
         raise _unbalanced("is left without having been entered", node)
     opening, outer = entered.pop()

@@ -59,12 +59,12 @@ class View:
 @functools.lru_cache(maxsize=64)
 def _without_names(code: str) -> str:
     tree, numbers = ast.parse(code), dict[str, str]()
-    names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
-    for each in names:
-        if isinstance(each.ctx, ast.Store):
-            numbers.setdefault(each.id, str(len(numbers)))
-    for each in names:
-        each.id = numbers.get(each.id, each.id)
+    names = [name for name in ast.walk(tree) if isinstance(name, ast.Name)]
+    for name in names:
+        if isinstance(name.ctx, ast.Store):
+            numbers.setdefault(name.id, str(len(numbers)))
+    for name in names:
+        name.id = numbers.get(name.id, name.id)
     return ast.dump(tree)
 
 
@@ -166,8 +166,8 @@ class _Builder:
             self.graph.output(outputs)
             return
         found = self._result.leaves or ()
-        leaves: list[Any] = [self._argument(each) if isinstance(each, Argument) else each for each in found]
-        leaves, spec = [outputs[each.place] if isinstance(each, Output) else each for each in leaves], self._result.tree
+        leaves: list[Any] = [self._argument(leaf) if isinstance(leaf, Argument) else leaf for leaf in found]
+        leaves, spec = [outputs[leaf.place] if isinstance(leaf, Output) else leaf for leaf in leaves], self._result.tree
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, fx.Node)]
         if dtypes is not None and len(dtypes) == len(places):
             for place, has, wanted in zip(places, self._result.dtypes, dtypes, strict=False):

@@ -173,8 +173,8 @@ def _rows(document: Document) -> dict[str, Row]:
 
 def _winning_override(overrides: tuple[Override, ...], names: tuple[str, ...], scope: Scope) -> Override | None:
     matching = [
-        (each.selects_modules, index)
-        for index, each in enumerate(overrides)
-        if set(names) & set(each.ops) and (index in scope or not each.selects_modules)
+        (override.selects_modules, index)
+        for index, override in enumerate(overrides)
+        if set(names) & set(override.ops) and (index in scope or not override.selects_modules)
     ]
     return overrides[max(matching)[1]] if matching else None

@@ -95,7 +95,7 @@ def settings_for(
     if policy is None:
         policy = default_policy(device, quiet=enabled is False)
     rulebook = Rulebook(device, Policy.load(policy))
-    if not rulebook.is_native and any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+    if not rulebook.is_native and any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ArgumentError(
             "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
             "Pass the unscripted model, or leave policy out."

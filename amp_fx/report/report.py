@@ -74,7 +74,7 @@ class Report:
         matching = [path for path in known if path == module or fnmatchcase(path, module)]
         if not matching:
             raise ArgumentError(f"module={module!r} matches no module in the report.{suggestion(module, known)}")
-        kept = {path for path in paths if any(steps.inside(path, each) for each in matching)}
+        kept = {path for path in paths if any(steps.inside(path, outer) for outer in matching)}
         return Report(f"{self._title}: {module}", [step for step in self._steps if step.row.module in kept])
 
     def to_dot(self) -> str:
@@ -104,7 +104,7 @@ class Report:
         sections = [self._title]
         by_graph = collections.defaultdict(list)
         for row in self.rows:
-            dtypes = (" ".join(dict.fromkeys(each)) for each in (row.dtypes_in, row.dtypes_out))
+            dtypes = (" ".join(dict.fromkeys(listed)) for listed in (row.dtypes_in, row.dtypes_out))
             by_graph[row.graph].append(
                 (row.module, row.operator, row.rule, *dtypes, row.region, row.remark, os.path.basename(row.source))
             )

@@ -55,7 +55,9 @@ def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[T
                 return other()
             case CastOperands(dtype):
                 converted = invocation.map(
-                    lambda each: cast(each, dtype) if rules.is_eligible(each, device) and each.dtype != dtype else each
+                    lambda tensor: (
+                        cast(tensor, dtype) if rules.is_eligible(tensor, device) and tensor.dtype != dtype else tensor
+                    )
                 )
                 result = converted()
                 for place, own in enumerate(invocation.updated_statistics()):

@@ -51,9 +51,9 @@ class FrozenWeights:
         """A store that shares memory with `model`, until `separate` is called."""
         copy = copies.copy_model(model, share_memory=True)
         slots = {name: holder[key] for name, holder, key in modules.tensor_slots(copy)}
-        originals = {name: (each.dtype, each.requires_grad) for name, each in slots.items()}
-        for each in slots.values():
-            each.requires_grad_(False)
+        originals = {name: (tensor.dtype, tensor.requires_grad) for name, tensor in slots.items()}
+        for tensor in slots.values():
+            tensor.requires_grad_(False)
         return FrozenWeights(copy, originals, is_narrowed=False)
 
     def state(self) -> tuple[Originals, bool, set[str]]:
@@ -135,7 +135,7 @@ class FrozenWeights:
     def changed_by(self, change: Callable[[], Value], convert: Callable[[Tensor], Tensor] | None = None) -> Value:
         """Load the tensors by `change`, or let it `convert` each of them."""
         held = map(self.readable, (*self.model.parameters(), *self.model.buffers()))
-        if convert is not None and all(convert(each) is each for each in held):
+        if convert is not None and all(convert(tensor) is tensor for tensor in held):
             return self.model  # type: ignore[return-value]
         with self._turns.take(WeightView.STORED) as turn, self._lock:
             if turn is not WeightView.STORED:
@@ -165,12 +165,14 @@ class FrozenWeights:
 
     def needs_grad(self, inputs: Iterable[object]) -> bool:
         """Whether autograd has anything to record, for a computation from `inputs` and these weights."""
-        return any(isinstance(each, Tensor) and each.requires_grad and not self.holds(each) for each in inputs)
+        return any(isinstance(tensor, Tensor) and tensor.requires_grad and not self.holds(tensor) for tensor in inputs)
 
     def detached(self, result: Value) -> Value:
         """`result` without its history, if that leads only to stand-ins."""
         recorded = (
-            [each for each in trees.named(result).values() if each.requires_grad] if torch.is_grad_enabled() else []
+            [tensor for tensor in trees.named(result).values() if tensor.requires_grad]
+            if torch.is_grad_enabled()
+            else []
         )
         if not recorded or not all(map(copies.is_stand_in, tensors.leaves_behind(*recorded))):
             return result
@@ -192,7 +194,7 @@ class FrozenWeights:
     def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int]:
         """Which of a graph's `inputs` to fold. Those at `lasting` are the same in each call."""
         others = {place for place in lasting if place in inputs and not inputs[place].requires_grad}
-        return [place for place, each in inputs.items() if self.holds(each) or place in others]
+        return [place for place, value in inputs.items() if self.holds(value) or place in others]
 
     def prepare(self, recipe: Recipe, inputs: Sequence[object]) -> None:
         """Get ready to run a folded graph on these inputs. Casting must be off."""
@@ -220,7 +222,7 @@ class FrozenWeights:
         if switches.is_recording():
             raise AmpFxError("This frozen module has constants to compute. Call it once before the CUDA graph records.")
         self._require(recipe, inputs)
-        stored = [self.readable(each) for each in given if isinstance(each, Tensor)]
+        stored = [self.readable(value) for value in given if isinstance(value, Tensor)]
         with torch.inference_mode(False), torch.no_grad():
             made = (evaluate := functools.partial(recipe.evaluate, None, self, *stored))()
             values = (list(map(_tracked, made, recipe.tracked)), made)
@@ -238,7 +240,7 @@ class FrozenWeights:
 
     def warn_of_outsiders(self, read: Iterable[Tensor]) -> None:
         """A graph reads these tensors, which the model does not hold."""
-        if any(isinstance(each, nn.Parameter) and not self.holds(each) for each in read):
+        if any(isinstance(value, nn.Parameter) and not self.holds(value) for value in read):
             source.warn(
                 "freeze could not copy parameters that the model reaches from outside, through a global or a closure. "
                 "The frozen module follows their changes. Make them attributes of the model."
@@ -266,14 +268,18 @@ class FrozenWeights:
         for name in whole:
             self.by_name[name].needs.add(None)
         with torch.inference_mode(False):
-            return {each: each.stored.detach().to(dtype) for each in set(self.by_name.values()) if each.name in names}
+            return {
+                weight: weight.stored.detach().to(dtype)
+                for weight in set(self.by_name.values())
+                if weight.name in names
+            }
 
     def separate(self, values: dict[Weight, Tensor], *, narrow: bool) -> None:
         """Stop sharing memory with the original model. Weights that get new `values` need no other copy."""
         values = values | (self._narrowed(skipped=values) if narrow else {})
-        kept = list(dict.fromkeys(each for each in self.by_name.values() if each not in values))
+        kept = list(dict.fromkeys(weight for weight in self.by_name.values() if weight not in values))
         with torch.inference_mode(False):
-            self._replace(values | dict(zip(kept, copies.cloned([each.stored for each in kept]), strict=True)))
+            self._replace(values | dict(zip(kept, copies.cloned([weight.stored for weight in kept]), strict=True)))
 
     def _narrowed(self, skipped: Container[Weight] = ()) -> dict[Weight, Tensor]:
         """The new values of the weights that have only been read through one cast."""

@@ -49,12 +49,27 @@ def run_inside(region: Region, function: Callable[..., object], /, *args: object
         with contextlib.nullcontext() if enabled is None else torch.autocast(device, enabled=enabled):  # noqa: SIM117
             with fx.traceback.annotate(annotations(region.scope)):
                 return function(*args, **kwargs)
+    if enabled is not None and _is_recorded():  # a tracer sees autocast blocks, and no other change of the state
+        with torch.autocast(device, enabled=enabled):
+            return _in_scope(region, function, args, kwargs)
+    return _in_scope(region, function, args, kwargs)
+
+
+@dispatcher.untraced
+def _is_recorded() -> bool:
+    return context.current().handler is not None
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _in_scope(
+    region: Region, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     outer = _enter_scope(region)
     try:
         # Dynamo would reuse a graph that it has made of this code outside the scope of an override of operators.
         return _without_dynamo(function, args, kwargs) if region.operator_overrides else function(*args, **kwargs)
     finally:
-        _leave_scope(device, *outer)
+        _leave_scope(region.device, *outer)
 
 
 @dispatcher.untraced

@@ -71,7 +71,7 @@ def checkpoint(body: Callable[..., object], *inputs: object, **options: Any) -> 
     call = context.active.value
     rulebook = None if call is None else call.rulebook
     # A re-entrant checkpoint treats its arguments and what it closes over differently.
-    passed = [index for index, each in enumerate(inputs) if not isinstance(each, nn.Parameter)]
+    passed = [index for index, value in enumerate(inputs) if not isinstance(value, nn.Parameter)]
     closed_over = [None if index in passed else each for index, each in enumerate(inputs)]
 
     def run(*values: object) -> object:

@@ -74,8 +74,8 @@ class Batch:
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with each tensor converted. A tensor that is passed twice stays one tensor."""
-        converted = {id(each): convert(each) for each in self.tensors()}
-        return Batch(*tensors.tree_map_only(Tensor, lambda each: converted[id(each)], (self.args, self.kwargs)))
+        converted = {id(tensor): convert(tensor) for tensor in self.tensors()}
+        return Batch(*tensors.tree_map_only(Tensor, lambda tensor: converted[id(tensor)], (self.args, self.kwargs)))
 
     def copy(self) -> "Batch":
         """A batch that a model can write to without harm to this one."""
@@ -83,7 +83,7 @@ class Batch:
 
     def deep_copy(self) -> "Batch":
         """A batch in which objects, such as caches, are copies too."""
-        memo = {id(each): _clone(each) for each in self.tensors()}
+        memo = {id(tensor): _clone(tensor) for tensor in self.tensors()}
         return Batch(*copy.deepcopy((self.args, self.kwargs), memo))
 
 

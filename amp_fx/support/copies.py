@@ -28,22 +28,23 @@ def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
 
     What cannot be copied, such as a lock, an open file or a process group, is shared.
     """
-    held = {id(each): each for each in (original(holder[key]) for _, holder, key in modules.tensor_slots(model))}
-    originals = [each for each in held.values() if not nn.parameter.is_lazy(each)]
+    held = {id(tensor): tensor for tensor in (original(holder[key]) for _, holder, key in modules.tensor_slots(model))}
+    originals = [tensor for tensor in held.values() if not nn.parameter.is_lazy(tensor)]
     with torch.inference_mode(False):
-        values = [each.detach() for each in originals] if share_memory else cloned(originals)
+        values = [tensor.detach() for tensor in originals] if share_memory else cloned(originals)
         memo: dict[int, object] = {
-            id(each): like(each, value, each.requires_grad) for each, value in zip(originals, values, strict=True)
+            id(tensor): like(tensor, value, tensor.requires_grad)
+            for tensor, value in zip(originals, values, strict=True)
         }
         # A parameter's attributes, such as the scales of a quantised one, are copied with the model.
-        whole = (model, [vars(each) for each in originals if _has_plain_attributes(each)])
+        whole = (model, [vars(tensor) for tensor in originals if _has_plain_attributes(tensor)])
         with copying.set(model):
             try:
                 copied, attributes = copy.deepcopy(whole, memo.copy())
             except Exception:
                 copied, attributes = copy.deepcopy(whole, memo | _shared(_uncopyable(whole, memo)))
-    for each, own in zip(filter(_has_plain_attributes, originals), attributes, strict=True):
-        vars(memo[id(each)]).update(own)
+    for tensor, own in zip(filter(_has_plain_attributes, originals), attributes, strict=True):
+        vars(memo[id(tensor)]).update(own)
     return copied
 
 
@@ -54,7 +55,7 @@ def _uncopyable(value: object, memo: dict[int, object]) -> list[object]:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
     parts = [*items, *getattr(value, "__dict__", {}).values()]
     if (refusal := _refusal(value, _shared(parts) | memo)) is None:
-        return [each for part in parts for each in _uncopyable(part, memo | _shared([value]))]
+        return [found for part in parts for found in _uncopyable(part, memo | _shared([value]))]
     if isinstance(value, nn.Module):  # sharing it would expose the user's weights
         raise AmpFxError(
             f"This needs a copy of the model, but its {type(value).__name__} cannot be copied ({first_line(refusal)}). "
@@ -72,22 +73,22 @@ def _refusal(value: object, memo: dict[int, object]) -> Exception | None:
 
 
 def _shared(values: list[object]) -> dict[int, object]:
-    return {id(each): each for each in values}
+    return {id(value): value for value in values}
 
 
 def cloned(originals: list[Tensor]) -> list[Tensor]:
     """Detached copies. Tensors that together fill one storage still share it, since forward may write to one."""
-    values, memo = [each.detach() for each in originals], {}  # type: ignore[var-annotated]
+    values, memo = [tensor.detach() for tensor in originals], {}  # type: ignore[var-annotated]
     groups = collections.defaultdict(list)
-    for each in values:
-        if type(each) is Tensor and (key := tensors.storage_id(each)):
-            groups[key].append(each.nbytes)
+    for tensor in values:
+        if type(tensor) is Tensor and (key := tensors.storage_id(tensor)):
+            groups[key].append(tensor.nbytes)
 
-    def shares(each: Tensor) -> bool:
-        sizes = groups[tensors.storage_id(each)]
-        return len(sizes) > 1 and sum(sizes) >= each.untyped_storage().nbytes()
+    def shares(tensor: Tensor) -> bool:
+        sizes = groups[tensors.storage_id(tensor)]
+        return len(sizes) > 1 and sum(sizes) >= tensor.untyped_storage().nbytes()
 
-    return [copy.deepcopy(each, memo) if shares(each) else each.clone() for each in values]
+    return [copy.deepcopy(tensor, memo) if shares(tensor) else tensor.clone() for tensor in values]
 
 
 def like(model: Tensor, data: Tensor, requires_grad: bool) -> Tensor:

@@ -37,7 +37,7 @@ def decide(output: OutputGraph, condition: fx.Node) -> bool | None:
         function, sources = _as_function(output, [node for node in earlier if node in needed], condition)
         scope = {"L": output.local_scope, "G": output.global_scope}
         with tensors.no_modes(), dispatcher.without_casting(), _OnlyPure():
-            outcome = bool(function(*(guards.value_at(each, scope) for each in sources)))
+            outcome = bool(function(*(guards.value_at(source, scope) for source in sources)))
     except Exception:  # such as for fake inputs
         return None
     if sources:
@@ -76,9 +76,9 @@ def _is_size(node: fx.Node) -> bool:
 
 def _is_discrete(node: fx.Node, needed: set[fx.Node]) -> bool:
     values = graphs.tensors_of(node)
-    if any(tensors.example_number(each.numel()) > _MOST_ELEMENTS for each in values):
+    if any(tensors.example_number(tensor.numel()) > _MOST_ELEMENTS for tensor in values):
         return False
-    if not any(each.is_floating_point() or each.is_complex() for each in values):
+    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in values):
         return True
     # A mask of ones and zeros may begin as floats.
     is_given = node.op == "placeholder" or node.target in (torch.ones, torch.zeros)
@@ -87,8 +87,8 @@ def _is_discrete(node: fx.Node, needed: set[fx.Node]) -> bool:
 
 def _is_overwritten(needed: set[fx.Node], earlier: list[fx.Node]) -> bool:
     read = set().union(*map(graphs.storages_of, needed))
-    values = (each for node in earlier for each in graphs.tensors_of(node))
-    return any(tensors.storage_id(each) in read and tensors.version(each) for each in values)
+    values = (tensor for node in earlier for tensor in graphs.tensors_of(node))
+    return any(tensors.storage_id(tensor) in read and tensors.version(tensor) for tensor in values)
 
 
 def _as_function(
@@ -103,8 +103,8 @@ def _as_function(
         return graph.placeholder(f"argument{len(sources)}")
 
     expressions = {node: graphs.value_of(node).node.expr for node in nodes if _is_size(node)}
-    symbols = {symbol for each in expressions.values() for symbol in each.free_symbols}
-    known = {each: fx.Proxy(argument(output.shape_env.var_to_sources[each][0]), tracer) for each in symbols}
+    symbols = {symbol for expression in expressions.values() for symbol in expression.free_symbols}
+    known = {symbol: fx.Proxy(argument(output.shape_env.var_to_sources[symbol][0]), tracer) for symbol in symbols}
     for node in nodes:
         if node.op == "placeholder" and node not in expressions:
             copies[node] = argument(node.meta["grapharg"].source)
@@ -124,6 +124,6 @@ class _OnlyPure(tensors.TorchDispatchMode):
         self, op: dispatcher.Op, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
     ) -> object:
         is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not dispatcher.schema(op).is_mutable
-        if not is_pure or op.namespace != "aten" or any(isinstance(each, Tensor) and each.is_meta for each in args):
+        if not is_pure or op.namespace != "aten" or any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
             raise NotImplementedError(op)
         return op(*args, **kwargs or {})

@@ -14,7 +14,7 @@ from amp_fx.capture.dynamo import frontend, patches
 from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.passes import marks, peephole
 from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Output, Result, Signature, Target, Traced, lower
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime.frozen_weights import FrozenWeights
@@ -66,7 +66,7 @@ class Captured:
             if frozen is None
             else self._folding(frozen, form, given, signature)
         )
-        self.lowered = lower(Traced(module.graph, module, Site.current(), signature), settings.rulebook, target)
+        self.lowered = lower(Traced(module.graph, module, CallSite.current(), signature), settings.rulebook, target)
         self._compiled = None if backend is None else self._handed_to(backend, module, examples, given)
 
     def _folding(self, frozen: FrozenWeights, form: Form, given: list[object], signature: Signature) -> Target:
@@ -122,7 +122,7 @@ class Captured:
         self, outputs: Sequence[object], batch: Batch, result: object, *, mutated_python_state: bool
     ) -> None:
         """Complete the signature, once Dynamo has built the model's `result` from the graph's `outputs`."""
-        produced = {id(each): Output(place) for place, each in reversed(list(enumerate(outputs)))}
+        produced = {id(output): Output(place) for place, output in reversed(list(enumerate(outputs)))}
         leaves, tree = tensors.tree_flatten(result)
         given = _arguments(batch)
         found = [produced.get(id(leaf)) or given.get(id(leaf)) or leaf for leaf in leaves]
@@ -130,9 +130,9 @@ class Captured:
         stands_alone = (
             self.changed_objects is not None
             and not mutated_python_state
-            and all(isinstance(each, (Output, Argument, *_LITERALS)) for each in found)
-            and all(produced[id(each)] in found for each in outputs)
-            and all(each.origin or not isinstance(each.value, Tensor) for each in signature.inputs)
+            and all(isinstance(leaf, (Output, Argument, *_LITERALS)) for leaf in found)
+            and all(produced[id(output)] in found for output in outputs)
+            and all(given.origin or not isinstance(given.value, Tensor) for given in signature.inputs)
         )
         described = Result(found if stands_alone else None, tree, trees.dtypes(result))
         self.lowered = replace(self.lowered, signature=replace(signature, result=described))
@@ -183,7 +183,7 @@ def _arguments(batch: Batch) -> dict[int, Argument]:
 
 def _name_modules(module: fx.GraphModule, model: nn.Module, root: str) -> None:
     """Dynamo's paths start at a local variable, but it also notes the id of each module."""
-    paths = {id(each): path for path, each in model.named_modules()}
+    paths = {id(module): path for path, module in model.named_modules()}
     for node in graphs.all_nodes(module):
         stack = reversed(graphs.module_stack(node))
         known = (path if key is None else paths[key] for key, path in stack if key is None or key in paths)

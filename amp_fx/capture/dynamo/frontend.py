@@ -168,7 +168,7 @@ def _cause(error: BaseException) -> Cause:
 def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
     """Dynamo's internal errors do not say where in the user's code they arose, but their frames know."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return [each.frame_summary() for each in owners if isinstance(each, InstructionTranslatorBase)]
+    return [owner.frame_summary() for owner in owners if isinstance(owner, InstructionTranslatorBase)]
 
 
 def compiler(backend: Backend, on_frame: Callable[[Frame], FrameResult]) -> Callable[[Entry], Entry]:
@@ -234,11 +234,11 @@ def objects_with_side_effects() -> list[object] | None:
     """The plain objects whose attributes this frame sets, or None if it changes anything else."""
     effects = InstructionTranslator.current_tx().output.side_effects
     existing = (AttributeMutationExisting, ValueMutationExisting)
-    changed = [each for each in effects._get_modified_vars() if isinstance(each.mutation_type, existing)]
-    if effects.tensor_hooks or any(type(each) is not UserDefinedObjectVariable for each in changed):
+    changed = [variable for variable in effects._get_modified_vars() if isinstance(variable.mutation_type, existing)]
+    if effects.tensor_hooks or any(type(variable) is not UserDefinedObjectVariable for variable in changed):
         return None
-    objects = [each.value for each in changed]  # type: ignore[attr-defined]
-    return objects if all(hasattr(each, "__dict__") for each in objects) else None
+    objects = [variable.value for variable in changed]  # type: ignore[attr-defined]
+    return objects if all(hasattr(value, "__dict__") for value in objects) else None
 
 
 def local_behind(placeholder: fx.Node) -> str | None:
@@ -258,7 +258,7 @@ def as_static_input(value: object) -> object:
     """A fake of `value`, with which to add an input to the graph that is being compiled."""
     mode = torch._guards.TracingContext.get().fake_mode
     assert mode is not None
-    return tensors.tree_map_only(torch.Tensor, lambda each: mode.from_tensor(each, static_shapes=True), value)
+    return tensors.tree_map_only(torch.Tensor, lambda tensor: mode.from_tensor(tensor, static_shapes=True), value)
 
 
 def with_static_inputs(module: fx.GraphModule, original: fx.GraphModule, count: int) -> fx.GraphModule:
@@ -282,7 +282,7 @@ _log = logging.getLogger("amp_fx")
 def log_capture(module: str, seconds: float, failed_guards: list[str]) -> None:
     """The one INFO record of a capture. `failed_guards` are Dynamo's, for each earlier graph."""
     reasons = dict.fromkeys(
-        re.sub(r"^[\d/]+: ", "", each).partition("\n")[0].partition("  #")[0].strip() for each in failed_guards
+        re.sub(r"^[\d/]+: ", "", guard).partition("\n")[0].partition("  #")[0].strip() for guard in failed_guards
     )
     because = f"guard failed: {'; '.join(reasons)}" if reasons else "it had no graph"
     _log.info("captured %s in %.2f s (%s)", module, seconds, because)

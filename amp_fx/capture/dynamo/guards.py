@@ -16,7 +16,7 @@ def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[S
     """Use the graph only where `holds` is true of the values at `sources`. It runs after Dynamo's own guards."""
 
     def add(builder: Any, guard: Guard) -> None:
-        code = f"___holds({', '.join(each.name for each in sources)})"
+        code = f"___holds({', '.join(source.name for source in sources)})"
         builder.add_python_lambda_leaf_guard_to_root(
             [code], [wording], guards._get_closure_vars() | {"___holds": holds}
         )
@@ -38,11 +38,11 @@ def value_at(source: Source, scope: Mapping[str, object]) -> object:
 def drop_idle_hook_guards(needs_grad: bool, *, is_compiled: bool) -> None:
     """For a backend to call. Dynamo watches six dictionaries in each module, of which inference needs two."""
     installed = InstructionTranslator.current_tx().output.guards.inner
-    on_no_hooks = [each for each in installed if each.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-    for guard in [each for each in installed if each.create_fn is guards.GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
+    on_no_hooks = [found for found in installed if found.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+    for guard in [found for found in installed if found.create_fn is guards.GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
         if not is_compiled:  # only a compiler puts saved-tensor hooks into a graph
             installed.discard(guard)
-    empty = {each.name for each in on_no_hooks}
+    empty = {found.name for found in on_no_hooks}
     for guard in on_no_hooks:
         hooks, with_kwargs, _ = guard.name.rpartition("_with_kwargs")
         describes_no_hook = bool(with_kwargs) and hooks in empty

@@ -52,7 +52,11 @@ def _names_memory(code: CodeType) -> bool:
 def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handling:
     def from_(first: Instruction) -> Iterator[Instruction]:
         following = itertools.islice(frame.instructions, frame.indexof[first], None)
-        return (each for each in following if each.opname not in ("PUSH_EXC_INFO", "NOP", "EXTENDED_ARG"))
+        return (
+            instruction
+            for instruction in following
+            if instruction.opname not in ("PUSH_EXC_INFO", "NOP", "EXTENDED_ARG")
+        )
 
     clause, names = from_(start), set[str]()
     while True:
@@ -62,7 +66,7 @@ def _kind(frame: InstructionTranslatorBase, start: Instruction) -> Handling:
         elif step.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH") and not names <= _NOT_FROM_KERNELS:
             return Handling.CATCHES
         elif step.opname == "CHECK_EXC_MATCH":
-            clause, names = from_(next(each.target for each in clause if each.target)), set()
+            clause, names = from_(next(instruction.target for instruction in clause if instruction.target)), set()
         elif step.opname in ("WITH_EXCEPT_START", "RERAISE") and not names:
             return Handling.NONE
         else:
