@@ -65,7 +65,7 @@ class Checks:
                     architectures.judge(name, self.device, dtype)
 
     def operators(self) -> None:
-        import test_op_db as db
+        import op_samples as db
 
         chunk = db.OPERATORS[self.shard :: self.shards]
         if self.is_toy:  # a few that autocast changes on the CPU, in every version

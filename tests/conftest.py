@@ -31,6 +31,7 @@ def seeded_and_clean():
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     assert torch.backends.mha.get_fastpath_enabled()
+    assert not torch.compiler.is_compiling() and "custom" not in torch.fx.traceback.get_current_meta()
 
 
 @pytest.fixture(params=[True, False], ids=["examples", "no examples"])

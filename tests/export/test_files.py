@@ -13,9 +13,9 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from op_samples import OPERATORS, narrowed, plain, samples
 from oracle import FP16, Model, assert_same, eager, mlp, relative_error, run_python, tensors, transform
 from safetensors.torch import save_file
-from test_op_db import OPERATORS, narrowed, plain, samples
 from torch import nn
 
 import amp_fx

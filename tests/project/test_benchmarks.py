@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def test_the_gpu_checks_run_on_the_cpu():
-    script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
     done = subprocess.run(
         [sys.executable, script, "--device", "cpu", "--seconds", "1200"], capture_output=True, text=True
     )

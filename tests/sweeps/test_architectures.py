@@ -7,7 +7,7 @@ import pytest
 import torch
 from architectures import ARCHITECTURES, judge
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 QUICK = {"ALBERT", "Mixtral", "Mamba", "wav2vec 2.0", "YOLOS", "ConvNeXt (timm)"}
 TABLE = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
 EXPLICIT = {name: cell == "yes" for name, cell in re.findall(r"^\| (.+?) \| .+? \| yes \| (.+?) \|$", TABLE, re.M)}

@@ -221,7 +221,7 @@ def test_the_xla_table_still_updates_running_statistics(dtype, stored):
     ("name", "message"), [("sofmax", "Did you mean 'softmax'"), ("gelu", 'Write `extends = "cpu"` instead')]
 )
 def test_a_row_that_is_added_to_a_copied_table_is_never_ignored(name, message, tmp_path):
-    text, path = (Path(__file__).parents[1] / "policies" / "cpu.toml").read_text(), tmp_path / "copy.toml"
+    text, path = (Path(__file__).parents[2] / "policies" / "cpu.toml").read_text(), tmp_path / "copy.toml"
     path.write_text(text.replace("fp32 = [", f'fp32 = ["{name}", '))
     with pytest.raises(ValueError, match=message):
         Policy.load(path)

@@ -150,7 +150,8 @@ def test_python_outside_a_graph_can_clear_the_cache(grad, name, capture):
 
 
 @pytest.mark.parametrize("wrap", [amp_fx.transform, amp_fx.apply])
-def test_an_override_of_operators_holds_in_the_modules_that_a_method_calls(wrap):
+@pytest.mark.parametrize("capture", [None, True])
+def test_an_override_of_operators_holds_in_the_modules_that_a_method_calls(wrap, capture):
     class Inner(Model):
         def decode(self, x):
             return self.fc(x)
@@ -162,7 +163,9 @@ def test_an_override_of_operators_holds_in_the_modules_that_a_method_calls(wrap)
     model, x = Outer(None, b=Inner(None, fc=nn.Linear(8, 8))), torch.randn(2, 8)
     low, full = eager(model.b.fc)(x), model.b.fc(x)
     policy = amp_fx.Policy.load("cpu").override("lower", modules="b").override("fp32", modules="b", ops="linear")
-    assert_same(wrap(model, "cpu", policy=policy).generate(x), [low, low, full, full, low])
+    assert_same(
+        wrap(model, "cpu", policy=policy, keep_io_types=False, capture=capture).generate(x), [low, low, full, full, low]
+    )
 
 
 class Doubling(torch.overrides.TorchFunctionMode):

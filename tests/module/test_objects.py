@@ -62,7 +62,7 @@ def test_a_frozen_module_survives_other_threads_and_idle_conversions():
     frozen, inside, leave = amp_fx.freeze(mixed), threading.Event(), threading.Event()
     thread = threading.Thread(target=frozen.run, args=(lambda _: (inside.set(), leave.wait(30)),))
     thread.start()
-    inside.wait()
+    inside.wait(60)
     x = X.clone().requires_grad_()
     during = frozen.to("cpu")(x)
     leave.set()

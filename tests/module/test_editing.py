@@ -74,3 +74,15 @@ def test_editing_one_piece_of_a_broken_graph_raises_at_the_call():
 def test_a_frozen_graph_can_be_edited(examples):
     model, x = mlp().eval(), torch.randn(3, 8)
     assert_same(edited(amp_fx.freeze(transform(model, x, examples=examples)))(x), with_tanh(model)(x))
+
+
+def test_an_edit_does_not_hold_for_a_branch_that_a_traced_library_would_skip():
+    def body(m, x):
+        return m.net(x) * 100 if m.boost and not torch.compiler.is_compiling() else m.net(x)
+
+    model = Model(body, net=mlp(), boost=False)
+    mixed = edited(transform(model, x := torch.randn(3, 8)))
+    assert_same(mixed(x), with_tanh(model.net)(x))
+    model.boost = True
+    with pytest.raises(amp_fx.AmpFxError, match="was edited"):
+        mixed(x)

@@ -27,9 +27,9 @@ from amp_fx.passes import (
     round_trips,
     stored,
 )
-from amp_fx.passes.lower import Traced, lower
+from amp_fx.passes.lower import Target, Traced, lower
 from amp_fx.passes.marks import Backward, CastAtRunTime, CastInputs, Inline, RunOpaque, SetDtype, Sharing
-from amp_fx.passes.regions import Site
+from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook
@@ -41,7 +41,7 @@ OWNER = nn.Module()
 
 
 def site(grad=False):
-    return Site(State.current().enter("cpu", BF16), grad)
+    return CallSite(State.current().enter("cpu", BF16), grad)
 
 
 def rulebook(name="cpu"):
@@ -68,7 +68,7 @@ def planned(graph, policy="cpu", grad=False):
     return plan.plan(graph.nodes, OWNER, site(grad), rulebook(policy))
 
 
-def rewritten(graph, grad=False, form=Form.ALONE):
+def rewritten(graph, grad=False, form=Form.WHOLE_CALL):
     rewrite.rewrite(planned(graph, grad=grad), OWNER, rulebook(), form)
     graph.lint()
     return graph
@@ -286,7 +286,7 @@ def test_a_weight_that_is_also_read_in_fp32_cannot_be_narrow():
 def reading_rounded(function, *inputs):
     """The last input is a weight that is stored in bfloat16."""
     graph = rewritten(traced(function, *inputs))
-    stored.read_rounded(graph.find_nodes(op="placeholder")[-1], "w", BF16, Form.ALONE)
+    stored.read_rounded(graph.find_nodes(op="placeholder")[-1], "w", BF16, Form.WHOLE_CALL)
     graph.lint()
     return graph
 
@@ -409,7 +409,7 @@ def test_checks_raise_and_can_be_taken_out_again():
 
 def test_lowering_gives_a_graph_with_casts_and_decisions_that_runs_without_autocast():
     inputs = matrices(2)
-    lowered = lower(Traced(traced(lambda a, b: a @ b, *inputs), OWNER, site()), rulebook(), Form.ALONE)
+    lowered = lower(Traced(traced(lambda a, b: a @ b, *inputs), OWNER, site()), rulebook(), Target(Form.WHOLE_CALL))
     assert targets(lowered.graph) == ["to", "to", "matmul"]
     assert [decision.rule for decision in map(marks.decision_of, lowered.graph.nodes) if decision] == [rules.Rule.LOWER]
     assert lowered.changes_anything and not lowered.writes_to_inputs and not lowered.opaque_nodes()

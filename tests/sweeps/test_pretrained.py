@@ -76,11 +76,13 @@ def test_minilm_is_bit_equal_on_batches_of_other_sizes(tmp_path):
     run_python(script, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("frozen", "capture"), [(True, None), (False, True), pytest.param(True, True, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", pytest.param("google-t5/t5-small", marks=pytest.mark.slow)])
-def test_generation_is_bit_equal(name, frozen):
+def test_generation_is_bit_equal(name, frozen, capture):
     model = (hf.AutoModelForCausalLM if "gpt" in name else hf.AutoModelForSeq2SeqLM).from_pretrained(name)
-    tokenizer, mixed = hf.AutoTokenizer.from_pretrained(name), amp_fx.transform(model, "cpu")
+    tokenizer, mixed = hf.AutoTokenizer.from_pretrained(name), amp_fx.transform(model, "cpu", capture=capture)
     mixed = amp_fx.freeze(mixed) if frozen else mixed
     options = dict(
         min_new_tokens=5, max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True
@@ -88,7 +90,7 @@ def test_generation_is_bit_equal(name, frozen):
     for prompt, _ in HELD_OUT[:3]:
         inputs = dict(tokenizer(prompt, return_tensors="pt"), **options)
         assert_same(mixed.generate(**inputs).logits, eager(model.generate)(**inputs).logits)
-    assert autocast_hits(lambda: mixed.generate(**inputs)) == 0
+    assert (autocast_hits(lambda: mixed.generate(**inputs)) == 0) == bool(capture)
 
 
 @pytest.mark.slow  # the Trainer notebook covers this model in every run

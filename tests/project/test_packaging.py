@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 USE = """
 import sys, amp_fx.cli
 assert amp_fx.__file__.startswith(sys.argv[1])

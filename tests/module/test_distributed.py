@@ -1,6 +1,7 @@
 """DDP and FSDP2 in two gloo processes on loopback, against eager autocast under the same wrapper."""
 
 import copy
+import functools
 import os
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import amp_fx
 
 
-def gradients(model, call, rank):
+def gradients(model, call, rank, has_graphs=False):
     torch.manual_seed(rank)
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(2):
@@ -21,8 +22,7 @@ def gradients(model, call, rank):
         call(torch.randn(4, 8)).float().square().sum().backward()
         seen += [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad.clone() for p in model.parameters()]
         optimizer.step()
-    is_explicit = autocast_hits(lambda: call(torch.randn(4, 8)).sum().backward()) == 0
-    assert is_explicit == isinstance(call, nn.Module)  # the oracle is a function
+    assert (autocast_hits(lambda: call(torch.randn(4, 8)).sum().backward()) == 0) == has_graphs
     return seen
 
 
@@ -37,23 +37,30 @@ def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    apply = functools.partial(amp_fx.apply, device="cpu", capture=True)
     orders = [
         (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.transform(model, "cpu"))),
         (DistributedDataParallel, lambda model: amp_fx.transform(DistributedDataParallel(model), "cpu")),
         (sharded, lambda model: sharded(amp_fx.transform(model, "cpu", example_inputs=torch.randn(4, 8)))),
         (sharded, lambda model: amp_fx.transform(sharded(model), "cpu", example_inputs=torch.randn(4, 8))),
+        (DistributedDataParallel, lambda model: DistributedDataParallel(apply(model))),
+        (DistributedDataParallel, lambda model: apply(DistributedDataParallel(model))),
+        (sharded, lambda model: sharded(apply(model))),
+        (sharded, lambda model: apply(sharded(model))),
+        (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.apply(model, "cpu", recompute=True))),
+        (sharded, lambda model: sharded(amp_fx.apply(model, "cpu", recompute=True))),
+    ]
+    with_no_graph = [
         (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.apply(model, "cpu"))),
         (DistributedDataParallel, lambda model: amp_fx.apply(DistributedDataParallel(model), "cpu")),
         (sharded, lambda model: sharded(amp_fx.apply(model, "cpu"))),
         (sharded, lambda model: amp_fx.apply(sharded(model), "cpu")),
-        (DistributedDataParallel, lambda model: DistributedDataParallel(amp_fx.apply(model, "cpu", recompute=True))),
-        (sharded, lambda model: sharded(amp_fx.apply(model, "cpu", recompute=True))),
     ]
-    for wrap, ours in orders:
+    for wrap, ours in orders + with_no_graph:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 8), mlp())
         reference, mixed = wrap(copy.deepcopy(model)), ours(model)
-        assert_same(gradients(mixed, mixed, rank), gradients(reference, eager(reference), rank))
+        assert_same(gradients(mixed, mixed, rank, (wrap, ours) in orders), gradients(reference, eager(reference), rank))
     dist.destroy_process_group()
 
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from hard_cases import CASES
+from hard_cases import CASES, UNDER_AUTOCAST
 from oracle import BF16, FP16, Model, assert_same, check, conversions, eager, kernel_calls, transform, weight
-from test_hard_cases import UNDER_AUTOCAST
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toy_models import MODELS, SMALL

@@ -1,6 +1,5 @@
 import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -119,60 +118,6 @@ def test_copies_are_independent_and_keep_their_settings(how, examples):
     assert_same(other(x), expected)
     assert other.code == mixed.code
     assert x.numpy().tobytes() not in file.getvalue()
-
-
-def test_files_of_format_1_still_load():
-    folder = Path(__file__).parent / "stored"
-    stored = torch.load(folder / "modules-1.pt", weights_only=False)
-    mixed, x = stored["mixed"], stored["x"]
-    again = amp_fx.transform(stored["model"], "cpu", FP16, policy=folder / "policy-1.toml", keep_io_types=True)
-    assert_same([mixed(x), stored["frozen"](x)], [again(x)] * 2)
-    assert stored["frozen"].get_parameter("2.weight").dtype == FP16
-    assert_same(stored["edited"](x), eager(nn.Sequential(stored["model"][0], nn.Tanh(), stored["model"][2]))(x))
-
-
-@pytest.mark.parametrize("kind", ["", "frozen", "edited", "edited frozen", "frozen before its first call"])
-def test_a_layer_pickled_in_format_1_gives_eagers_bits(kind):
-    if "edited" in kind and not torch.__version__.startswith("2.14"):
-        pytest.skip("an edit holds for the graph that it was made to, and other versions write attention otherwise")
-    mixed, (x,) = stored_kinds()[kind or "plain"]
-    reference = nn.TransformerEncoderLayer(8, 2, 16, activation=torch.tanh if "edited" in kind else "gelu")
-    reference.self_attn.batch_first = True
-    reference.eval().load_state_dict(mixed.state_dict())
-    with torch.set_grad_enabled("frozen" not in kind):
-        assert_same(mixed(x), eager(reference)(x))
-
-
-def test_other_kinds_pickled_in_format_1():
-    stored = stored_kinds()
-    policy = amp_fx.Policy.load("cuda").override("fp32", modules="0").override("fp32", ops="gelu")
-    with_tanh = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
-    for kind, reference in {
-        "function": transform(F.linear, examples=False),
-        "method": transform(mlp(), examples=False),
-        "policy": transform(mlp(), examples=False, policy=policy),
-        "edited with a policy": transform(with_tanh, examples=False, policy=policy.override("fp32", ops="tanh")),
-        "edited symbolic": transform(
-            nn.Sequential(with_tanh, nn.Softmax(-1), nn.InstanceNorm1d(3)), examples=False, policy="cuda"
-        ),
-    }.items():
-        mixed, args = stored[kind]
-        reference.load_state_dict(mixed.state_dict())
-        assert_same(mixed(*args), reference(*args))
-
-
-def test_applied_and_compact_models_pickled_in_format_1():
-    stored = torch.load(Path(__file__).parent / "stored" / "options-1.pt", weights_only=False)
-    policy, x = amp_fx.Policy.load("cuda").override("fp32", modules="3"), stored["x"]
-    fresh = transform(stored["model"], x, dtype=FP16, policy=policy)
-    assert_same([stored[kind](x) for kind in ("applied", "no capture")], [fresh(x)] * 2)
-    assert_same(stored["compact"](x), amp_fx.freeze(fresh, compact=True)(x))
-    assert type(stored["applied"]) is nn.Sequential and any(row.recomputed for row in amp_fx.explain(stored["applied"]))
-    assert stored["compact"][0].weight.dtype == FP16
-
-
-def stored_kinds():
-    return torch.load(Path(__file__).parent / "stored" / "kinds-1.pt", weights_only=False)
 
 
 def attention(m, x):

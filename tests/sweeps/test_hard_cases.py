@@ -1,9 +1,7 @@
 import pytest
-from hard_cases import CASES
+from hard_cases import CASES, UNDER_AUTOCAST
 from oracle import BF16, FP16, check
 from toy_models import MODELS
-
-UNDER_AUTOCAST = {"vmap_of_grad_through_norm", "autograd_grad_inside_forward"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
