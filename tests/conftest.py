@@ -3,6 +3,8 @@ import logging
 import pytest
 import torch
 
+from amp_fx.compat import dispatcher
+
 torch.set_num_threads(1)
 # pytest gives a handler to each logger that does not propagate, and Dynamo would then write out all that it traces.
 logging.getLogger("torch.__trace").propagate = True
@@ -26,7 +28,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded_and_clean():
     torch.manual_seed(0)
+    keys = dispatcher.thread_keys()
     yield
+    assert dispatcher.thread_keys() == keys
     assert not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda")
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -101,11 +101,13 @@ class Rulebook:
         """The overrides of PyTorch's own operators that no call so far has come under."""
         asked = [({str(op), dispatcher.packet_name(op)}, scope) for op, _, scope in list(self._verdicts)]
         return [
-            each
-            for index, each in enumerate(self.policy.overrides)
-            if each.ops
-            and all(name.startswith("aten.") for name in each.ops)
-            and not any(names & {*each.ops} and (index in scope or not each.selects_modules) for names, scope in asked)
+            override
+            for index, override in enumerate(self.policy.overrides)
+            if override.ops
+            and all(name.startswith("aten.") for name in override.ops)
+            and not any(
+                names & {*override.ops} and (index in scope or not override.selects_modules) for names, scope in asked
+            )
         ]
 
     def _decide(self, op: Op, device: str, scope: Scope) -> Verdict | None:

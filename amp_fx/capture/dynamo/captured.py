@@ -94,21 +94,22 @@ class Captured:
     def run(self, without_casting: Block, *given: object) -> Sequence[object]:
         """The outputs, computed with autocast off."""
         lowered, inference = self.lowered, torch.is_inference_mode_enabled()
-        try:
-            with without_casting():
+        with without_casting():
+            try:
                 inputs: Sequence[object] = given
                 if (folding := lowered.folding) is not None and self._frozen is not None:
                     kept = (getattr(given[place], TRACED_AS, given[place]) for place in folding.kept)
                     inputs = [*kept, *self._frozen.constants(folding.recipe, given)]
                 outputs = (self._compiled or lowered.function)(*inputs)
-        except BaseException as error:
-            if torch.is_inference_mode_enabled() != inference:
-                traceback.clear_frames(error.__traceback__)  # the graph's inference_mode ends with its variable
-            torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
-            switches.restore_attention(self._switches)
-            if self._may_run_again and is_worth_a_plain_run(error) and not lowered.writes_to_inputs:
-                raise GraphFailed from None
-            raise
+            except BaseException as error:
+                # The graph's inference_mode ends with its variable, and then puts back the keys of this block.
+                if torch.is_inference_mode_enabled() != inference:
+                    traceback.clear_frames(error.__traceback__)
+                torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
+                switches.restore_attention(self._switches)
+                if self._may_run_again and is_worth_a_plain_run(error) and not lowered.writes_to_inputs:
+                    raise GraphFailed from None
+                raise
         if lowered.final_state is not lowered.site.state:
             lowered.final_state.install(over=lowered.site.state)
         return outputs  # type: ignore[return-value]
