@@ -138,6 +138,16 @@ def test_peft_after_apply(pair):
     assert_same(model.merge_and_unload().state_dict(), plain.merge_and_unload().state_dict())
 
 
+def test_a_second_adapter_is_initialised_as_without_amp_fx(pair):
+    def with_adapters(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
+        (model := peft.get_peft_model(model, config)).add_adapter("second", copy.deepcopy(config))
+        return model.state_dict()
+
+    assert_same(*map(with_adapters, pair(llama())))
+
+
 def test_applying_again_replaces_the_settings_and_remove_restores_all():
     model = mlp()
     model[0].forward = own = lambda x: nn.Linear.forward(model[0], x)

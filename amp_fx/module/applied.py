@@ -1,35 +1,22 @@
 """A session that is attached to the user's own model, in place, and follows whatever is done to that model."""
 
-import functools
-import re
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from amp_fx.compat import dispatcher, exports, modules
-from amp_fx.module import call, storage
+from amp_fx.module import call, entries, storage
 from amp_fx.module.session import Session
 from amp_fx.runtime import wrappers
 from amp_fx.runtime.wrappers import Method
-from amp_fx.support import trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
-from amp_fx.support.threads import PerThread
-
-# A method that takes no tensor, and has one of these words in its name, looks after the weights and computes no result.
-# Under autocast it would round them: merging an adapter is a matrix product.
-_UPKEEP = re.compile(
-    r"(?:^|_)(?:adapters?|delta|deploy|(?:un)?fold|(?:un)?fuse|init|initiali[sz]e|(?:un|re)?load|(?:un)?merge|prune|push"
-    r"|(?:de)?quanti[sz]e|reparameteri[sz]e|reset|resize|save|(?:un)?tie)(?:_|$)"
-)
-
-_in_upkeep: PerThread[bool] = PerThread()
 
 
 class Application:
@@ -103,7 +90,7 @@ class Application:
         self._members[id(module)] = module
         if self.only is None:
             _Children.watch(module)
-        wrappers.attach(module, self.key, [self.only] if self.only else _names_for(module), self)
+        wrappers.attach(module, self.key, [self.only] if self.only else entries.names_for(module), self)
 
     def _leave(self, module: nn.Module) -> None:
         del self._members[id(module)]
@@ -128,8 +115,8 @@ class Application:
         is_module_call = name in ("__call__", modules.CALL, modules.CALL_OVERRIDE)
         if is_module_call and (exports.is_tracing() or (name != "__call__" and not _does_more_than_forward(module))):
             return None  # `forward` will start the call
-        if not is_module_call and name not in ("forward", session.method) and _is_upkeep(name, batch):
-            return dispatcher.untraced(lambda method: _as_upkeep(method, batch))
+        if not is_module_call and name not in ("forward", session.method) and entries.is_upkeep(module, name, batch):
+            return dispatcher.untraced(lambda method: entries.run_upkeep(method, batch))
         path = session.path_of(module)
 
         @dispatcher.untraced
@@ -167,17 +154,28 @@ class Application:
 
 
 def restore_applied(create: Any, arguments: tuple[object, ...], has_state: bool, stored: dict[str, Any]) -> nn.Module:
-    """Unpickle an applied model. It is attached only once it has its state, and so its submodules."""
+    """Unpickle an applied model. It is attached only once each of its modules has its state."""
     model = create(*arguments)
 
-    def finish(*state: object) -> None:
-        vars(model).pop("__setstate__", None)
-        if state:
-            model.__setstate__(*state)
-        Application(storage.session_from(stored, model), stored["only"])
+    def attach_if_whole() -> None:
+        # A submodule that refers back to the model may be the object that is being loaded.
+        pending = next((module for module in model.modules() if modules.CHILDREN not in vars(module)), None)
+        if pending is None:
+            Application(storage.session_from(stored, model), stored["only"])
+        else:
+            _after_state(pending, attach_if_whole)
 
-    vars(model).update(__setstate__=finish) if has_state else finish()
+    _after_state(model, attach_if_whole) if has_state else attach_if_whole()
     return model
+
+
+def _after_state(module: nn.Module, then: Callable[[], None]) -> None:
+    def set_state(state: dict[str, object]) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        then()
+
+    vars(module).update(__setstate__=set_state)
 
 
 restore_applied.__module__ = "amp_fx.module"  # the name that pickles have for it
@@ -193,35 +191,10 @@ def _does_more_than_forward(module: nn.Module) -> bool:
     return bool(modules.does_more_than_forward(vars(module))) or not wrappers.has_our_forward(module)
 
 
-def _is_upkeep(name: str, batch: Batch) -> bool:
-    return bool(_in_upkeep.value or _UPKEEP.search(name)) and not trees.named((batch.args, batch.kwargs))
-
-
-def _as_upkeep(method: Method, batch: Batch) -> object:
-    with _in_upkeep.set(True):
-        return method(*batch.args, **batch.kwargs)
-
-
-def _names_for(module: nn.Module) -> tuple[str, ...]:
-    """The ways into `module` that may compute, such as `forward` and `generate`."""
-    calls = ("forward", modules.CALL, "__call__") if modules.has_forward(module) else ("__call__",)
-    compiled = (modules.CALL_OVERRIDE,) if vars(module).get(modules.CALL_OVERRIDE) else ()
-    return *calls, *compiled, *_public_methods(cast(type, type(module)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _public_methods(cls: type) -> tuple[str, ...]:
-    """Without the names of a framework's base class, since the framework asks whether they are overridden."""
-    package = cls.__module__.partition(".")[0]
-    foreign = [base for base in cls.__mro__ if nn.Module in base.__bases__ and not base.__module__.startswith(package)]
-    names = modules.public_methods(cls, cls.__mro__)
-    return tuple(name for name in names if not any(hasattr(base, name) for base in foreign))
-
-
 class _Children(dict[str, nn.Module | None]):
     """The children of an applied module. It tells of each change, since `insert` and `del` run no hook of PyTorch's."""
 
-    _parent: Callable[[], nn.Module | None]
+    _parent: Callable[[], nn.Module | None] | None = None
 
     @staticmethod
     def watch(module: nn.Module) -> None:
@@ -235,7 +208,7 @@ class _Children(dict[str, nn.Module | None]):
             vars(module)[modules.CHILDREN] = dict(watched)
 
     def _changed(self, added: Iterable[nn.Module | None] | None = None) -> None:
-        if (parent := self._parent()) is not None:
+        if (parent := self._parent and self._parent()) is not None:
             for application in _applications_of(parent):
                 application.children_changed(parent, list(parent.children()) if added is None else added)
 
@@ -244,6 +217,12 @@ class _Children(dict[str, nn.Module | None]):
         super().__setitem__(name, module)
         if not is_same:
             self._changed([module])
+
+    def move_to_end(self, name: str, last: bool = True) -> None:
+        """As the `OrderedDict` does that this may stand for."""
+        (ordered := OrderedDict(self)).move_to_end(name, last)
+        super().clear()
+        self.update(ordered)
 
     def __del__(self) -> None:
         self._changed()  # it has been replaced, as `del` on a Sequential does

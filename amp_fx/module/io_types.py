@@ -32,15 +32,20 @@ def restored(session: Session, result: object, batch: Batch, module: nn.Module, 
     if graph is not None and module is session.model:
         wanted = of_graph(session, graph, batch)
     given = trees.dtypes(result)
-    if wanted is not None and len(wanted) == len(given):
-        remaining = iter(wanted)
-        return trees.map_tensors(result, lambda tensor: tensor.to(next(remaining)))
-    if (low := _low_dtype(session)) not in given:
-        return result
-    own = _own_dtype(session, module, batch)
+    if wanted is None or len(wanted) != len(given):
+        if (low := _low_dtype(session)) not in given:
+            return result
+        own = _own_dtype(session, module, batch)
+        wanted = [own if dtype == low else dtype for dtype in given]
+    # What the caller or the module holds must stay itself: a weight, or a list that the model fills as its cache.
+    held = {id(tensor) for tensor in (*batch.tensors(), *module.buffers(recurse=False))}
+    remaining, made = iter(wanted), dict[tuple[int, torch.dtype], Tensor]()
 
-    def restore(tensor: Tensor) -> Tensor:  # a method may hand out a weight, which must stay itself
-        return tensor.to(own) if tensor.dtype == low and not isinstance(tensor, nn.Parameter) else tensor
+    def restore(tensor: Tensor) -> Tensor:
+        key = id(tensor), next(remaining)
+        if key not in made:
+            made[key] = tensor if id(tensor) in held or isinstance(tensor, nn.Parameter) else tensor.to(key[1])
+        return made[key]
 
     return trees.map_tensors(result, restore)
 

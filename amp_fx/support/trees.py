@@ -6,6 +6,7 @@ Other objects, such as a cache, are written to by the model, and so are never op
 import copy
 import dataclasses
 import types
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -38,7 +39,7 @@ def parts(tree: object, *, opens_registered: bool = True) -> dict[Any, object] |
         return None
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
-    if isinstance(tree, dict):
+    if isinstance(tree, dict | UserDict):
         return dict(tree.items())
     if isinstance(tree, types.SimpleNamespace):
         return dict(vars(tree))
@@ -58,11 +59,11 @@ def _rebuilt(tree: Any, new: dict[Any, object]) -> Any:
         return new
     if isinstance(tree, types.SimpleNamespace):
         return type(tree)(**new)
-    if not isinstance(tree, dict) and not dataclasses.is_dataclass(tree):
+    if not isinstance(tree, dict | UserDict) and not dataclasses.is_dataclass(tree):
         return tensors.tree_unflatten(new.values(), tensors.tree_children(tree)[1])  # type: ignore[index]
     made = copy.copy(tree)
     for key, part in new.items():  # transformers' output classes refuse `update`
-        made.__setitem__(key, part) if isinstance(made, dict) else object.__setattr__(made, key, part)
+        made.__setitem__(key, part) if isinstance(made, dict | UserDict) else object.__setattr__(made, key, part)
     return made
 
 
@@ -73,7 +74,7 @@ def named(tree: object, name: str = "output") -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     fields = getattr(tree, "_fields", None) if isinstance(tree, tuple) else None
     for key, part in (parts(tree) or {}).items():
-        is_item = isinstance(tree, dict) or isinstance(key, int)
+        is_item = isinstance(tree, dict | UserDict) or isinstance(key, int)
         found |= named(part, f"{name}.{fields[key]}" if fields else f"{name}[{key!r}]" if is_item else f"{name}.{key}")
     return found
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import sys
 
 import pytest
@@ -159,3 +160,30 @@ def test_no_patch_outlives_a_call(fails, apply):
             model(X)
     assert patchable() == before
     assert nn.functional.gelu(X.bfloat16()).dtype == BF16
+
+
+def test_a_method_with_no_tensor_and_no_result_does_not_round_weights(apply):
+    class Rotating(Sampler):
+        def rotate(self):
+            self.fc.weight.data = self.fc.weight.data @ self.delta.data
+
+    plain = Rotating()
+    model = apply(copy.deepcopy(plain))
+    model.rotate()
+    plain.rotate()
+    assert_same(amp_fx.remove(model).state_dict(), plain.state_dict())
+
+
+def test_a_second_name_for_a_method_is_covered(apply):
+    model = Sampler()
+    model.draw = model.sample
+    expected = eager(model.draw)(2)
+    assert_same([apply(model).draw(2), copy.deepcopy(model).draw(2)], [expected] * 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_part_that_refers_back_to_the_model_can_be_copied(duplicate, apply):
+    model = layers()
+    model[0].owners = [model]
+    expected = eager(model)(X)
+    assert_same(duplicate(apply(model)[0]).owners[0](X), expected)

@@ -1,5 +1,6 @@
 """An applied model, and the methods of a transformed one, have no graph until somebody asks for one."""
 
+import collections
 import copy
 import logging
 import sys
@@ -128,3 +129,21 @@ def test_the_models_own_compile_gets_what_it_would_under_autocast():
         return [[node.target for node in graph.graph.nodes if node.op == "call_function"] for graph in seen]
 
     assert graphs(lambda model: amp_fx.apply(model, "cpu")) == graphs(eager) != []
+
+
+@pytest.mark.parametrize("capture", [None, True])
+def test_float32_outputs_leave_what_the_caller_holds_as_it_is(capture):
+    class Caching(Coder):
+        def forward(self, x, cache):
+            cache.append(self.encoder(x))
+            output = self.decoder(cache[-1])
+            return output, output, cache
+
+    model, cache = amp_fx.apply(Caching(), "cpu", capture=capture), []
+    first, second, returned = model(X, cache)
+    assert first is second and returned is cache and (first.dtype, cache[0].dtype) == (FP32, BF16)
+
+
+def test_float32_outputs_are_found_in_a_user_dict():
+    model = amp_fx.apply(Model(lambda m, x: collections.UserDict(logits=m.net(x)), net=mlp()), "cpu")
+    assert isinstance(result := model(X), collections.UserDict) and result["logits"].dtype == FP32
