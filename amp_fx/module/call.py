@@ -51,14 +51,14 @@ def call(
 ) -> object:
     """Run the session's own target, or else `part`. `compiler` is that of a `torch.compile` around the call."""
     session.follow_edits()
-    compiler, batch, settings = compiler or session.compiler, Batch(args, kwargs), session.settings
+    compiler, settings = compiler or session.compiler, session.settings
     if session.edit is not None:
-        return views.run_edited(session, batch)
+        return views.run_edited(session, Batch(args, kwargs))
     has_graph = compiler or (settings.asks_for_graphs if session.is_applied else settings.capture is not False)
     # The modules of an applied model share their casts within the script's autocast block, as they would in eager.
     form = Form.METHOD_STEP if session.is_applied and not settings.recompute and state.nesting() else Form.WHOLE_CALL
     try:
-        if has_graph and not compiler and (result := _from_cache(session, form, part, batch)) is not _MISS:
+        if has_graph and not compiler and (result := _from_cache(session, form, part, args, kwargs)) is not _MISS:
             return result
     except GraphFailed:
         has_graph = False
@@ -66,6 +66,8 @@ def call(
         raise NoGraphError(
             "A transformed module cannot be traced again. amp_fx.to_graph(mixed) gives a graph that can."
         )
+
+    batch = Batch(args, kwargs)
 
     def run() -> object:
         return (part.forward if part else session.target)(*args, **kwargs)
@@ -143,9 +145,9 @@ def _is_traced() -> bool:
 # A cached graph. Entering the whole policy takes longer than a small model does, and a graph needs none of it.
 
 
-def _caller() -> object:
-    """The state of this thread. Its dispatch keys tell of any tracer, transform or autocast around the call."""
-    return torch.is_grad_enabled(), *dispatcher.thread_keys()
+def _caller() -> tuple[bool, object]:
+    """This thread's grad mode and dispatch keys. Those tell of any tracer, transform or autocast around the call."""
+    return torch.is_grad_enabled(), dispatcher.thread_keys()
 
 
 def _note_guard_keys(session: Session, caller: object) -> None:
@@ -156,7 +158,9 @@ def _note_guard_keys(session: Session, caller: object) -> None:
             )
 
 
-def _from_cache(session: Session, form: Form, part: Part | None, batch: Batch) -> object:
+def _from_cache(
+    session: Session, form: Form, part: Part | None, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     caller, capturer = _caller(), session.capturers.get((None, False, form))
     for known, guard_keys in session.guard_keys if capturer else ():  # noqa: B007
         if known == caller:
@@ -169,19 +173,23 @@ def _from_cache(session: Session, form: Form, part: Part | None, batch: Batch) -
         outer, outer_dtype = active.value, torch.get_autocast_dtype(device)
         sets_dtype = enabled is not None and outer_dtype != dtype
         try:
-            active.value, target = session.new_call(), part.forward if part else session.target
+            active.value = session.new_call()
+            target = part.forward if part else session.target
             if sets_dtype:
                 torch.set_autocast_dtype(device, dtype)
             with guard_keys.value:
-                graph = capturer.cache.find(part.path if part else "", target, batch.args, batch.kwargs)
+                graph = capturer.cache.find(part.path if part else "", target, args, kwargs)
             if graph is None or (sets_dtype and state.nesting()):  # the cache of that block has the other dtype
                 return _MISS
-            result = graph.call(target, batch.args, batch.kwargs)
+            result = graph.call(target, args, kwargs)
         finally:
             active.value = outer
             if sets_dtype:
                 torch.set_autocast_dtype(device, outer_dtype)
-    return _finished(session, result, batch, part, graph.captured)
+    frozen = session.frozen
+    if session.settings.keep_io_types is False and not (frozen and (frozen.is_narrowing_pending or caller[0])):
+        return result
+    return _finished(session, result, Batch(args, kwargs), part, graph.captured)
 
 
 def _recorded(session: Session, run: Callable[[], object]) -> object:

@@ -83,6 +83,7 @@ class Session:
         self.model, self.settings, self.method, self.example, self.frozen = model, settings, method, example, frozen
         self.family = next(_numbers)  # the sessions of one family share what Dynamo has learnt of changing sizes
         self.key = f"session {self.family}"
+        self._calls_method = bool(method) or isinstance(model, Function)  # no global hook runs for a function
         self.own_forward = vars(model).get(method or "forward")  # one that was put on the instance
         self.uses_onednn = bool(torch.backends.mkldnn.enabled)
         self.is_applied = False  # if so, the modules have their wrappers and regions for good
@@ -179,9 +180,7 @@ class Session:
     @property
     def target(self) -> Callable[..., object]:
         """What a call calls. Look it up while the wrappers are `installed`."""
-        if self.method or isinstance(self.model, Function):  # a function is no module, so no global hook runs for it
-            return self.forward
-        return self.flat_forward or self.model
+        return self.forward if self._calls_method else self.flat_forward or self.model
 
     # What a call puts in place
 

@@ -26,6 +26,8 @@ class Form(enum.Enum):
     COMPILED = enum.auto()  # another compiler takes it next
     EXPORTED = enum.auto()  # aten operators alone, with their values
 
+    __hash__ = object.__hash__  # that of Enum runs Python, at each call of a graph
+
     @property
     def runs_as_python(self) -> bool:
         """Whether the graph may call the functions of `runtime`."""

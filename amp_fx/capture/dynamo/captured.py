@@ -1,5 +1,6 @@
 """One graph from Dynamo: how it is lowered, and how it runs."""
 
+import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -98,8 +99,9 @@ class Captured:
             try:
                 inputs: Sequence[object] = given
                 if (folding := lowered.folding) is not None and self._frozen is not None:
-                    kept = (getattr(given[place], TRACED_AS, given[place]) for place in folding.kept)
-                    inputs = [*kept, *self._frozen.constants(folding.recipe, given)]
+                    kept = [*map(given.__getitem__, folding.kept)]
+                    traced = map(getattr, kept, itertools.repeat(TRACED_AS), kept)
+                    inputs = [*traced, *self._frozen.constants(folding.recipe, given)]
                 outputs = (self._compiled or lowered.function)(*inputs)
             except BaseException as error:
                 # The graph's inference_mode ends with its variable, and then puts back the keys of this block.
