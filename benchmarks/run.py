@@ -87,7 +87,7 @@ def workloads(device: str) -> dict[str, Callable[[], Work]]:
 def contenders(work: Work, device: str, dtype: torch.dtype, compiled: bool) -> dict[str, Callable[[], None]]:
     """Each does one unit of work."""
     model, narrow = work.model, copy.deepcopy(work.model).to(dtype)
-    mixed = amp_fx.transform(model, device, dtype)
+    mixed = amp_fx.transform(model, device, dtype, capture=True)
     calls = {
         "fp32": lambda: work.run(model),
         BASELINE: lambda: work.run(model, autocast=torch.autocast(device, dtype)),
