@@ -22,7 +22,7 @@ from amp_fx.compat import dispatcher, exports, state, tensors, tracers
 from amp_fx.module import examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
-from amp_fx.runtime import casts, context, eager, suspension, wrappers
+from amp_fx.runtime import casts, context, eager, suspension
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
@@ -101,7 +101,7 @@ def call_method(
     session.follow_edits()
     compiler, run = compiler or session.compiler, functools.partial(method, *batch.args, **batch.kwargs)
     if session.edit is not None:
-        with session.running(run_step=_refuse_edited), _all_wrapped(session):
+        with session.running(run_step=_refuse_edited), session.forwards_wrapped(session.model.modules()):
             return _finished(session, run(), batch, part)
     if exports.is_tracing():
         return _finished(session, _recorded(session, run), batch, part)
@@ -111,7 +111,7 @@ def call_method(
         elif compiler or session.settings.asks_for_graphs or (part is not None and part.is_compiled):
             step = functools.partial(_run_as_graph, session, compiler)
             blocks.enter_context(session.running(has_graphs=True, run_step=step, run_compiled=step))
-            blocks.enter_context(_all_wrapped(session))
+            blocks.enter_context(session.forwards_wrapped(session.model.modules()))
         else:
             blocks.enter_context(session.running(run_compiled=_compiled_runner(session)))
             blocks.enter_context(_compiled_modules_wrapped(session))
@@ -226,16 +226,9 @@ def _compiled_runner(session: Session) -> context.RunModule | None:
 
 def _compiled_modules_wrapped(session: Session) -> contextlib.AbstractContextManager[None]:
     """The model itself counts too, since `generate` compiles that for a static cache."""
-    if session.is_applied or _compiled_runner(session) is None:
+    if _compiled_runner(session) is None:
         return contextlib.nullcontext()
-    return wrappers.attached(session.key, [(module, ["forward"], None) for module in session.may_be_compiled])
-
-
-def _all_wrapped(session: Session) -> contextlib.AbstractContextManager[None]:
-    found = () if session.is_applied else session.model.modules()
-    return wrappers.attached(
-        session.key, [(module, ["forward"], None) for module in found if wrappers.can_wrap(module)]
-    )
+    return session.forwards_wrapped(session.may_be_compiled)
 
 
 def _refuse_edited(*_: object) -> NoReturn:

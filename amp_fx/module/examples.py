@@ -17,7 +17,7 @@ from amp_fx.compat.state import State
 from amp_fx.module import io_types
 from amp_fx.module.session import Seen, Session
 from amp_fx.policy.settings import tensors_of
-from amp_fx.runtime import context, wrappers
+from amp_fx.runtime import context
 from amp_fx.support import copies, source
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line
@@ -92,17 +92,14 @@ def watching_modules(session: Session, method: str) -> Iterator[None]:
 
     running.run_step = step
     with contextlib.ExitStack() as wrapped:
-        if not session.is_applied:
-            wrapped.enter_context(
-                wrappers.attached(session.key, [(module, ["forward"], None) for module in _uncompiled(session.model)])
-            )
+        wrapped.enter_context(session.forwards_wrapped(_uncompiled(session.model)))
         yield
     session.watched_methods.add(method)
 
 
-def _uncompiled(model: nn.Module) -> list[nn.Module]:
+def _uncompiled(model: nn.Module) -> Iterator[nn.Module]:
     compiled = {id(inner) for module in modules.compiled_in(model) for inner in module.modules()}
-    return [module for module in model.modules() if wrappers.can_wrap(module) and id(module) not in compiled]
+    yield from (module for module in model.modules() if id(module) not in compiled)
 
 
 # Capturing without a real call

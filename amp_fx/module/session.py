@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -129,7 +129,7 @@ class Session:
         named = dict(model.named_modules(remove_duplicate=False))
         self.regions = selection.select(self.settings.rulebook, model, has_changed=has_changed)
         self._paths = {id(module): path for path, module in reversed(named.items())}
-        self.may_be_compiled = [module for module in (model, *modules.compiled_in(model)) if wrappers.can_wrap(module)]
+        self.may_be_compiled = [model, *modules.compiled_in(model)]
         self.real_regions = {path: region for path, region in self.regions.items() if path in named}
         self.has_lowered_modules = any(region.enabled for region in self.regions.values())
         self._code = model.code if graphs.has_own_graph(model) else None
@@ -203,6 +203,14 @@ class Session:
         found = [(_submodule(self.model, path), region) for path, region in self.real_regions.items()]
         return wrappers.attached(
             self.key, [(module, wrappers.names_for(module, region), region) for module, region in found]
+        )
+
+    def forwards_wrapped(self, wanted: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        """A block in which the call hears of the `forward` of these modules. Those of an applied model need none."""
+        if self.is_applied:
+            return _NO_BLOCK
+        return wrappers.attached(
+            self.key, [(module, ["forward"], None) for module in filter(wrappers.can_wrap, wanted)]
         )
 
     def new_call(self) -> Call:

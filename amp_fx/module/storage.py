@@ -107,9 +107,8 @@ def _with_edit_rebased(session: Session) -> Session:
         assert candidate.edit is not None
         for grad in (True, False):
             with contextlib.suppress(AmpFxError), torch.inference_mode(False), torch.set_grad_enabled(grad):
-                if (found := candidate.whole_graph(example)) and _calls_in(
-                    code := views.of(candidate, found).code
-                ) == stored:
+                found = candidate.whole_graph(example)
+                if found and _calls_in(code := views.of(candidate, found).code) == stored:
                     candidate.edit.aliases.append(code)
         if candidate.edit.aliases:
             return candidate

@@ -49,9 +49,8 @@ def _starting(start: Callable[..., object]) -> Callable[..., object]:
 def _resumable(function: Callable[..., object]) -> Callable[..., object]:
     if (call := context.active.value) is None or (install := call.install) is None:
         return function
-    like = replace(
-        call, casts=context.WeightCasts(), handler=None, run_step=None
-    )  # which holds no casts until backward
+    # Until backward, this must hold none of the call's casts.
+    like = replace(call, casts=context.WeightCasts(), handler=None, run_step=None)
 
     def again(*args: object, **kwargs: object) -> object:
         if context.active.value is not None:

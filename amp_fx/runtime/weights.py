@@ -105,9 +105,8 @@ class StandIn(Tensor):
     def of(weight: Weight, plain: Tensor, *, is_whole: bool) -> "StandIn":
         """`plain` is all of `weight`, or a view."""
         with torch.inference_mode(plain.is_inference()):
-            make = (
-                tensors.as_empty_subclass if weight.is_narrowed else tensors.as_subclass
-            )  # a profiler reads its address
+            # A narrowed weight has no memory to share, and a profiler would read its address.
+            make = tensors.as_empty_subclass if weight.is_narrowed else tensors.as_subclass
             made: Any = make(StandIn, plain, is_whole and plain.requires_grad)
         vars(made).update(vars(plain), weight=weight, plain=plain, is_whole=is_whole)
         if isinstance(plain, nn.Parameter):
