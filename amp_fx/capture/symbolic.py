@@ -6,6 +6,7 @@ quietly differ from the model (hooks, custom backwards, constants drawn at rando
 
 import inspect
 import operator
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -20,7 +21,9 @@ from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import HOLDER
 from amp_fx.runtime import casts, context, regions
 from amp_fx.runtime.weights import Weight
-from amp_fx.support import copies, source
+from amp_fx.support import copies, randomness, snapshots, source
+from amp_fx.support.reach import Reach
+from amp_fx.support.snapshots import Snapshot
 
 
 class _Proxy(fx.Proxy):
@@ -47,6 +50,7 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self.holder = nn.Module()
         self._required, self._call = required, call
+        self._thread = threading.get_ident()  # FX patches `nn.Module` for all threads
         self._start = self._state = State.current()
         self._open: list[fx.Node] = []
         self._outer_grad: fx.Node | None = None
@@ -63,9 +67,14 @@ class _Tracer(fx.Tracer):
         return modules.is_batch_norm(module) and not modules.has_hooks(module)
 
     def call_module(self, module: nn.Module, forward: Callable[..., object], args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
         if modules.has_hooks(module):
             raise NotImplementedError(f"a {type(module).__name__} has hooks")
         return super().call_module(module, forward, args, kwargs)
+
+    def getattr(self, name: str, value: object, cache: dict[str, Any]) -> object:
+        return super().getattr(name, value, cache) if threading.get_ident() == self._thread else value
 
     def create_arg(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value not in self.tensor_attrs:
@@ -128,14 +137,17 @@ def trace(
     if not names or modules.has_hooks(model):
         raise NotImplementedError("it has hooks" if names else "all its arguments are optional")
     tracer = _Tracer(names, model.forward if target is model else target)
-    randomness = torch.get_rng_state()
     site, rulebook = CallSite(State.current(), grad=True), context.current().rulebook
-    with torch.inference_mode(False), torch.enable_grad(), tracers.watching_autograd_functions(_refuse):
-        graph = tracer.trace(model)
-    if not torch.equal(randomness, torch.get_rng_state()):
-        raise NotImplementedError("it draws random numbers that a trace would fix")
-    if any(isinstance(value, fx.Proxy) for module in model.modules() for value in modules.own_values(module)):
-        raise NotImplementedError("it stores a result on a module")
+    with randomness.private() as generator, Snapshot(Reach({"model": model, "torch": generator})) as before:
+        with torch.inference_mode(False), torch.enable_grad(), tracers.watching_autograd_functions(_refuse):
+            graph = tracer.trace(model)
+        if before.written_tensors():
+            raise NotImplementedError("it writes to a tensor that it shares with other code")
+        for change in before.changes():
+            if change.place.is_generator:
+                raise NotImplementedError("it draws random numbers that a trace would fix")
+            if any(isinstance(part, fx.Proxy) for part in snapshots.parts_of(change.new)):
+                raise NotImplementedError(f"it stores a result in {change.name}")
     tracers.forget_tracer(graph)
     output = graph.output_node()
     if widens:

@@ -5,11 +5,12 @@ composite operator makes. We take spare keys above autocast's, which do nothing 
 
 1. `EVERY_RULE` has a kernel for each operator with a rule. It serves tracers, and tables other than autocast's own.
 2. `OVERRIDES` has one only for the operators that overrides name, so that all others run at autocast's speed.
-3. `_ECHO` has the one kernel by which `cached_cast` reads autocast's cache.
+3. `ASIDE` has those that draw random numbers, and the kernel by which `cached_cast` reads autocast's cache.
 """
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+
+from amp_fx.compat import locks
 
 Op: TypeAlias = torch._ops.OpOverload
 OpPacket: TypeAlias = torch._ops.OpOverloadPacket
@@ -26,7 +29,7 @@ Kernel: TypeAlias = Callable[[Op, Keys, tuple[Any, ...], dict[str, Any]], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
-EVERY_RULE, OVERRIDES, _ECHO = "DeferredInit", "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+EVERY_RULE, OVERRIDES, ASIDE = "DeferredInit", "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 _key = functools.cache(_C._dispatch_key_parse)
 _NAMED_DEVICES = ("cpu", "cuda", "xpu", "mps", "mtia", "maia", "xla", "ipu", "hpu")
 _AUTOCAST_KEY_NAMES = {device: f"Autocast{device.upper()}" for device in _NAMED_DEVICES} | {
@@ -52,7 +55,7 @@ _SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._Frame
 _libraries: dict[tuple[str, str], torch.library.Library] = {}  # by key and namespace
 _lent_fallbacks: "weakref.WeakValueDictionary[str, torch.library.Library]" = weakref.WeakValueDictionary()
 _intercepted: set[tuple[str, str]] = set()
-_registering = threading.Lock()
+_asking = threading.local()
 
 
 def custom_backend() -> str:
@@ -88,6 +91,23 @@ def packet_name(op: Op) -> str:
 def all_op_names() -> list[str]:
     """Every overload that the dispatcher has, as `aten::mm` or `aten::mm.out`."""
     return _C._dispatch_get_all_op_names()
+
+
+@functools.cache
+def with_generator() -> dict[str, Op]:
+    """For each overload that draws random numbers, by name, the one that does the same from a given generator."""
+    schemas = (found for found in _C._jit_get_all_schemas() if "Generator" in str(found))
+    packets = {found.name.replace("::", ".") for found in schemas if found.name.startswith("aten::")}
+
+    def others(op: Op) -> list[str]:
+        return [f"{found.type} {found.name}" for found in op._schema.arguments if found.name != "generator"]
+
+    return {
+        op.name(): taking
+        for siblings in map(overloads, packets)
+        for op, taking in itertools.product(siblings, siblings)
+        if "generator" in argument_names(taking) and others(op) == others(taking)
+    }
 
 
 def autocast_op_names(device: str) -> list[str]:
@@ -141,7 +161,7 @@ def call_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def intercept(key: str, names: Iterable[str], kernel: Kernel) -> None:
     """Send the overloads with these dispatcher names to `kernel`, in the threads that include `key`."""
-    with _registering:
+    with locks.registering:
         if (key, "_") not in _libraries:
             _libraries[key, "_"] = torch.library.Library("_", "IMPL")
             _libraries[key, "_"].fallback(torch.library.fallthrough_kernel, key)
@@ -161,11 +181,19 @@ def cached_cast(weight: torch.Tensor) -> torch.Tensor:
 
     The cache has no API. So autocast's kernel for `prelu` casts the weight, and ours then returns what it is given.
     """
-    if (_ECHO, "aten::prelu") not in _intercepted:
-        intercept(_ECHO, ["aten::prelu"], lambda op, keys, args, kwargs: args[0])
+    if (ASIDE, "aten::prelu") not in _intercepted:
+        intercept(ASIDE, ["aten::prelu"], _echo)
     autocast = Keys(_key(_autocast_key_name(weight.device.type)))
-    with _C._IncludeDispatchKeyGuard(_key(_ECHO)), without_interception():
-        return torch.ops.aten.prelu.default.redispatch(autocast, weight, weight)
+    _asking.is_for_cast = True
+    try:
+        with _C._IncludeDispatchKeyGuard(_key(ASIDE)), without_interception():
+            return torch.ops.aten.prelu.default.redispatch(autocast, weight, weight)
+    finally:
+        _asking.is_for_cast = False
+
+
+def _echo(op: Op, keys: Keys, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if getattr(_asking, "is_for_cast", False) else op.redispatch(keys, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -175,7 +203,7 @@ def autocast_allowed(device: str) -> Iterator[None]:
     The fallback ends with the last such block, since the backend may yet be imported, and bring its own.
     """
     key = _autocast_key_name(device)
-    with _registering:
+    with locks.registering:
         lent = _lent_fallbacks.get(key)
         if torch.amp.is_autocast_available(device) and not _C._dispatch_has_backend_fallback(_key(key)):
             lent = _lent_fallbacks[key] = torch.library.Library("_", "IMPL")

@@ -12,15 +12,19 @@ These few changes to the process last longer, and do nothing outside a call:
 import contextlib
 import functools
 import pkgutil
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
+
+from amp_fx.compat import locks
 
 ABSENT: Any = object()
 
 Entry = tuple[dict[str, Any], str, object, object]  # a dictionary, a key, the value found there, its substitute
 
-_lock = threading.RLock()
+version_of: Callable[[dict[str, Any]], int] = torch._C._dynamo.guards.dict_version  # changes at each write
+
 _users: dict[tuple[int, str], list[tuple[object, object]]] = {}  # for each user, the value found and its substitute
 
 
@@ -96,7 +100,7 @@ class Replaced:
 
     def __enter__(self) -> None:
         owner, name = self._owner, self._name
-        with _lock:
+        with locks.registering:
             if (users := _users.get(key := (id(owner), name))) is None:
                 found = vars(owner).get(name, ABSENT)
                 made = self._substitute(getattr(owner, name) if found is ABSENT else found, *self._arguments)
@@ -107,7 +111,7 @@ class Replaced:
 
     def __exit__(self, *exception: object) -> None:
         owner, name = self._owner, self._name
-        with _lock:
+        with locks.registering:
             found, made = (users := _users[key := (id(owner), name)]).pop()
             if not users:
                 del _users[key]

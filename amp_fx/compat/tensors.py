@@ -1,14 +1,15 @@
 """Facts about tensors, real or fake, and about their history, that have no public API."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
@@ -102,9 +103,10 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(normal_tensors: list[Tensor]) -> list[int]:
-    """`version` of each, fast."""
-    return [tensor._version for tensor in normal_tensors]
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Whether `tensor` has real values, in one block of memory."""
+    is_special = has_own_dispatch(tensor) or is_fake(tensor) or tensor.is_meta or tensor.is_nested
+    return tensor.layout == torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -135,6 +137,12 @@ def share_memory(value: object, tensor: Tensor) -> bool:
     return isinstance(value, Tensor) and storage_id(value) == storage_id(tensor) != 0
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether the class of `tensor` makes its operators itself, as a DTensor or a quantised weight does."""
+    is_traced = isinstance(tensor, FakeTensor | FunctionalTensor)
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_traced
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` lives inside `vmap`, `grad` or another `torch.func` transform."""
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -163,6 +171,11 @@ def unreadable_like(tensor: Tensor, dtype: torch.dtype, message: str) -> Tensor:
     hollow = tensor.new_empty(0, dtype=dtype).set_(storage, 0, tensor.shape, tensor.stride())
     _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
     return hollow
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def new_fake_mode() -> FakeTensorMode:
@@ -207,12 +220,14 @@ def no_modes() -> Iterator[None]:
     """Hide what happens inside from the caller's tracers, modes and hooks."""
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     script_tracer = _C._get_tracing_state()
-    _C._set_tracing_state(None)
+    if script_tracer is not None:
+        _C._set_tracing_state(None)
     try:
         with _disable_current_modes(), no_saved_tensor_hooks():
             yield
     finally:
-        _C._set_tracing_state(script_tracer)
+        if script_tracer is not None:
+            _C._set_tracing_state(script_tracer)
         for mode in reversed(modes):
             _C._push_on_torch_function_stack(mode)
 
@@ -227,13 +242,12 @@ def is_in(tensor: Tensor, whole: Tensor) -> bool:
     return (tensor is whole or tensor._base is whole) and type(tensor) is Tensor and tensor.dtype == whole.dtype
 
 
-def weak_memory(tensor: Tensor) -> object:
-    """For as long as this is held, no other memory gets the `storage_id` of `tensor`. The data can still be freed."""
-    return StorageWeakRef(tensor.untyped_storage())
+def weak_memory(tensor: Tensor) -> Callable[[], object]:
+    """A weak reference to the memory of `tensor`. While that lives, no other has its `storage_id`."""
+    return weakref.ref(tensor.untyped_storage())
 
 
 no_torch_function: Any = _C._disabled_torch_function_impl
-assert_later: Callable[[Tensor, str], None] = torch._assert_async
 
 
 def peak(values: Tensor) -> float:
@@ -294,6 +308,11 @@ class _Identity(torch.autograd.Function):
 def backward_pass() -> int | None:
     """A number for the backward pass that this thread is running, if any."""
     return None if (number := _C._current_graph_task_id()) < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` as the running backward pass ends. That raises whatever it raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -18,9 +18,10 @@ from amp_fx.module import io_types
 from amp_fx.module.session import Seen, Session
 from amp_fx.policy.settings import tensors_of
 from amp_fx.runtime import context
-from amp_fx.support import copies, source
+from amp_fx.support import copies, snapshots, source
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line
+from amp_fx.support.reach import Reach
 
 if TYPE_CHECKING:
     from amp_fx.capture.dynamo.captured import Captured
@@ -182,12 +183,10 @@ def _replay(session: Session, path: str, *, for_real: bool) -> bool:
     seen, example = session.seen.get(path), None if path else session.example
     batch = filled_in(session.seen[path].batch) if example is None else example.deep_copy() if for_real else example
     with contextlib.ExitStack() as blocks:
-        for block in (
-            copies.same_randomness(),
-            tensors.no_saved_tensor_hooks(),
-            session.running(previewing=True, has_graphs=True),
-        ):
-            blocks.enter_context(block)
+        if for_real:
+            blocks.enter_context(snapshots.trial(Reach({"model": session.model})))
+        blocks.enter_context(tensors.no_saved_tensor_hooks())
+        blocks.enter_context(session.running(previewing=True))
         if seen is not None:
             blocks.enter_context(torch.set_grad_enabled(seen.grad))
             if seen.state.enabled or session.settings.enabled is not None:

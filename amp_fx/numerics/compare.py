@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from amp_fx.compat import modules, tensors
+from amp_fx.compat import tensors
 from amp_fx.compat.state import State
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Model, as_module
@@ -18,7 +18,8 @@ from amp_fx.numerics import boundaries, sandbox, statistics
 from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
-from amp_fx.support import copies, source, trees
+from amp_fx.runtime import context
+from amp_fx.support import randomness, source, trees
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import ArgumentError
 
@@ -51,7 +52,7 @@ def compare(
         raise ArgumentError("loss_fn needs gradients, which a frozen module lacks. Compare the unfrozen one.")
     comparer = _Comparer(model, mixed, loss_fn)
     total = len(batches) if hasattr(batches, "__len__") else None  # type: ignore[arg-type]
-    with copies.same_randomness():  # a DataLoader draws a seed
+    with randomness.private():  # a DataLoader draws a seed
         for sample in tqdm(
             sandbox.samples(batches, "batches"), "compare", total, leave=False, unit="batch", disable=None
         ):
@@ -165,7 +166,8 @@ class _Comparer:
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
-        with self._session.settings.block(previewing=True), modules.no_fast_path.applied():
+        call = context.Call(self._session.settings.rulebook)  # only in a call is the fused encoder path off
+        with self._session.settings.block(previewing=True), context.no_fast_path.applied(), context.active.set(call):
             yield
 
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import inspect
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +12,10 @@ from amp_fx.compat import modules, tensors
 from amp_fx.compat.state import State
 from amp_fx.module.models import modules_named_by
 from amp_fx.numerics import boundaries
-from amp_fx.support import copies, trees
+from amp_fx.support import copies, snapshots, trees
 from amp_fx.support.batches import Batch, FileBatch
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
+from amp_fx.support.reach import Reach
 
 
 @dataclass(frozen=True)
@@ -86,11 +85,8 @@ class Sandbox:
         originals = {name: holder[key] for name, holder, key in modules.tensor_slots(original)}
         self._restored = [(holder[key], originals[name]) for name, holder, key in modules.tensor_slots(self.model)]
         # A function is not copied, and neither are the modules that it refers to.
-        around = modules_named_by(original.forward)
-        self._restored += [
-            (buffer, buffer.detach().clone()) for module in around.values() for buffer in module.buffers()
-        ]
-        self._roots = {"": self.model} | around
+        self._roots = {"": self.model} | modules_named_by(original.forward)
+        self._reach = Reach({"model": self.model})
 
     def run(
         self,
@@ -101,8 +97,7 @@ class Sandbox:
         """Call, inside the context manager `around`, then go backward if there is a loss."""
         batch = sample.batch.copy()
         with (
-            self.restoring(),
-            copies.seeded(sample.number),
+            self.restoring(sample.number),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._loss_fn is not None),
         ):
@@ -155,31 +150,15 @@ class Sandbox:
                 leaf.grad = gradient
 
     @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
+    def restoring(self, seed: int = 0) -> Iterator[None]:
         """Put back what a forward pass changes: the values of tensors, attributes, and what containers hold."""
         versions = [tensors.version(tensor) for tensor, _ in self._restored]
-        attributes = [vars(module) for root in self._roots.values() for module in root.modules()]
-        contents = [(container, container.copy()) for container in _containers(attributes)]
         try:
-            yield
+            with snapshots.trial(self._reach, seed):
+                yield
         finally:
             with torch.no_grad():
                 for (tensor, original), before in zip(self._restored, versions, strict=True):
                     # Batch norm updates its statistics without a new version.
                     if tensors.version(tensor) != before or not isinstance(tensor, nn.Parameter):
                         tensor.copy_(original)
-            for container, content in contents:
-                if container or content:
-                    container.clear()
-                    container.extend(content) if isinstance(container, list) else container.update(content)
-
-
-def _containers(values: list[Any]) -> list[Any]:
-    """The lists, sets and dictionaries among `values`, and within those."""
-    found: dict[int, Any] = {}
-    while values:
-        value = values.pop()
-        if type(value) in (list, set, dict, OrderedDict, defaultdict) and id(value) not in found:
-            found[id(value)] = value
-            values += value.values() if isinstance(value, dict) else value
-    return list(found.values())

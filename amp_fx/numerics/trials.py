@@ -18,7 +18,7 @@ from amp_fx.policy import Policy
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import eager
-from amp_fx.support import copies, devices
+from amp_fx.support import devices
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -77,7 +77,7 @@ class Trials:
             if validate and takes_results and not self._validates(reference.result, outcome.result):
                 score = replace(score, is_valid=False)
         if validate and self._validate_fn is not None and not takes_results:
-            with self._sandbox.restoring(), copies.seeded(0):
+            with self._sandbox.restoring():
                 score = replace(score, is_valid=self._validates(mixed))
         return score
 

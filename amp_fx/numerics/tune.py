@@ -23,7 +23,7 @@ from amp_fx.policy import Policy, selection
 from amp_fx.policy.overrides import literal_pattern
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import settings_for
-from amp_fx.support import copies, source
+from amp_fx.support import randomness, source
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
@@ -91,7 +91,7 @@ def tune(
     root, method = as_module(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in root.modules()):
         raise ArgumentError("model holds a ScriptModule, which no policy can reach. Pass the unscripted model.")
-    with copies.seeded(0):  # a DataLoader may shuffle
+    with randomness.private():  # a DataLoader may shuffle
         samples = list(sandbox.samples(calibration_data, "calibration_data"))
     settings = settings_for(root, samples[0].batch, device, dtype, policy)
     trials = Trials(sandbox.Sandbox(root, loss_fn), method, samples, settings, validate_fn)

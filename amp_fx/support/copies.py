@@ -1,12 +1,8 @@
 """Copies of a model that leave the user's own alone."""
 
 import collections
-import contextlib
 import copy
 import functools
-import random
-from collections.abc import Iterator
-from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -141,33 +137,3 @@ def blank(tensor: Tensor) -> Tensor:
 def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.zeros((), dtype=dtype, device=device)
-
-
-@contextlib.contextmanager
-def same_randomness() -> Iterator[None]:
-    """Put every random generator back afterwards."""
-    python = random.getstate()
-    name, module = _accelerator()
-    try:
-        with torch.random.fork_rng(range(module.device_count()) if module else [], device_type=name):
-            yield
-    finally:
-        random.setstate(python)
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw the same random numbers each time, and put the generators back afterwards."""
-    with same_randomness():
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if (module := _accelerator()[1]) is not None:
-            getattr(module, "manual_seed_all", module.manual_seed)(seed)
-        yield
-
-
-def _accelerator() -> tuple[str, ModuleType | None]:
-    """The accelerator's name and module, if there is one that has a random generator."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    module = torch.get_device_module(device) if device else None
-    return (device.type, module) if device and hasattr(module, "get_rng_state") else ("cuda", None)

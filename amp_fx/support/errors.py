@@ -1,6 +1,9 @@
 """The errors that amp_fx raises, and helpers that make their messages useful."""
 
 import difflib
+import functools
+import signal
+import traceback
 from collections.abc import Iterable
 
 import torch
@@ -40,7 +43,25 @@ class NothingCastWarning(UserWarning):
 def is_worth_a_plain_run(error: BaseException) -> bool:
     """Whether a kernel has raised `error`, and for another reason than a lack of memory."""
     is_of_kernel = isinstance(error, _KERNEL_ERRORS) and not isinstance(error, AmpFxError | torch.OutOfMemoryError)
-    return is_of_kernel and not any(words in str(error) for words in _OUT_OF_MEMORY)
+    return is_of_kernel and not any(words in str(error) for words in _OUT_OF_MEMORY) and not is_interrupt(error)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether `error` is Ctrl-C or comes from the handler of a signal, and so says nothing of the code that it met."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return True
+    handlers = map(signal.getsignal, signal.valid_signals())
+    functions = [handler.func if isinstance(handler, functools.partial) else handler for handler in handlers]
+    codes = [getattr(function, "__code__", None) for function in (*functions, *(type(f).__call__ for f in functions))]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def pass_on_interrupt(error: BaseException | None) -> None:
+    """For a handler of any error. Raise the interrupt that has caused this one, if there is one."""
+    while error is not None:
+        if is_interrupt(error):
+            raise error from None
+        error = error.__cause__ or error.__context__
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

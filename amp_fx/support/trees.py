@@ -30,7 +30,7 @@ def changed(tree: object, convert: Callable[[Any], object], *, opens_registered:
     new = {key: changed(part, convert, opens_registered=opens_registered) for key, part in old.items()}
     if all(part is None for part in new.values()):
         return None
-    return _rebuilt(tree, {key: old[key] if part is None else part for key, part in new.items()})
+    return rebuilt(tree, {key: old[key] if part is None else part for key, part in new.items()})
 
 
 def parts(tree: object, *, opens_registered: bool = True) -> dict[Any, object] | None:
@@ -51,8 +51,8 @@ def parts(tree: object, *, opens_registered: bool = True) -> dict[Any, object] |
     return children and dict(enumerate(children[0]))
 
 
-def _rebuilt(tree: Any, new: dict[Any, object]) -> Any:
-    """No constructor of the user's runs, since it may compute."""
+def rebuilt(tree: Any, new: dict[Any, object]) -> Any:
+    """A container like `tree`, with these `parts`. No constructor of the user's runs, since it may compute."""
     if isinstance(tree, tuple | list):
         return tree._make(new.values()) if hasattr(tree, "_make") else type(tree)(list(new.values()))
     if type(tree) is dict:
@@ -62,6 +62,8 @@ def _rebuilt(tree: Any, new: dict[Any, object]) -> Any:
     if not isinstance(tree, dict | UserDict) and not dataclasses.is_dataclass(tree):
         return tensors.tree_unflatten(new.values(), tensors.tree_children(tree)[1])  # type: ignore[index]
     made = copy.copy(tree)
+    if isinstance(made, UserDict):  # a subclass with its own way to be pickled may share the dictionary
+        made.data = {}
     for key, part in new.items():  # transformers' output classes refuse `update`
         made.__setitem__(key, part) if isinstance(made, dict | UserDict) else object.__setattr__(made, key, part)
     return made
