@@ -1,12 +1,12 @@
 """The autocast state of a thread, which PyTorch offers only piece by piece."""
 
 import contextlib
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 import torch
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, tensors
 
 SOURCE_OF_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled()"  # for the CPU or CUDA, among others
 
@@ -107,6 +107,15 @@ class Block:
 def _switch(now: Set[str], wanted: Set[str]) -> None:
     for device in now ^ wanted:
         torch.set_autocast_enabled(device, device in wanted)
+
+
+def cache_entry() -> Callable[[], object] | None:
+    """A weak reference to a new entry of autocast's cache, which dies when that is cleared."""
+    if not (nesting() and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
+        return None
+    with tensors.no_modes():
+        entry = dispatcher.cached_cast(torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True))
+    return tensors.weak_memory(entry)
 
 
 def nesting() -> int:

@@ -1,5 +1,6 @@
 """The switches of the whole process that can change what a call does, and that Dynamo does not watch."""
 
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -28,8 +29,14 @@ Switches = list[object]
 def current() -> Switches:
     """Equal for as long as none of them changes."""
     found = [*map(operator.call, _FLAGS)]
-    found += _EINSUM.get("enabled"), _EINSUM.get("strategy")
+    found += _EINSUM.get("enabled"), _EINSUM.get("strategy"), _autocast_rules(len(torch.library._impls))
     return [*found, *map(list, HOOKS)] if any(HOOKS) else found
+
+
+@functools.lru_cache(maxsize=1)
+def _autocast_rules(kernels: int) -> int:
+    """How many of the `kernels` that Python has registered are autocast's."""
+    return sum("/Autocast" in name for name in list(torch.library._impls))
 
 
 def restore_attention(switches: Switches) -> None:

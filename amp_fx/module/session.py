@@ -14,7 +14,8 @@ from torch import nn
 from amp_fx.capture import flat_graphs
 from amp_fx.capture.breaks import Break, TraceFailure
 from amp_fx.capture.exporting import Recording
-from amp_fx.compat import dispatcher, graphs, modules, tracers
+from amp_fx.compat import dispatcher, graphs, locks, modules, tracers
+from amp_fx.compat.patching import version_of
 from amp_fx.compat.state import State
 from amp_fx.module.models import Function
 from amp_fx.passes.lower import Lowered
@@ -22,11 +23,11 @@ from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
 from amp_fx.policy import selection
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime import casts, context, eager, subgraphs, wrappers
+from amp_fx.runtime import context, eager, subgraphs, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import Weight, WeightView
-from amp_fx.support import copies, source
+from amp_fx.support import source
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import OnePerThread
@@ -132,6 +133,10 @@ class Session:
         self.may_be_compiled = [model, *modules.compiled_in(model)]
         self.real_regions = {path: region for path, region in self.regions.items() if path in named}
         self.has_lowered_modules = any(region.enabled for region in self.regions.values())
+        is_watched = any(override.selects_modules for override in self.settings.rulebook.policy.overrides)
+        self._children = [vars(module)[modules.CHILDREN] for module in model.modules()] if is_watched else []
+        self._children = [found for found in self._children if isinstance(found, dict)]
+        self._versions = [*map(version_of, self._children)]
         self._code = model.code if graphs.has_own_graph(model) else None
         self.flat_forward = flat_graphs.forward_with_regions(model, self.regions)
         # A function may call any module. Eager mode takes the fused path on the CPU, but not under CUDA autocast.
@@ -148,8 +153,11 @@ class Session:
         return self._paths.get(id(module), type(module).__name__)
 
     def follow_edits(self) -> None:
-        """Start again if the model is a GraphModule, and a pass has changed it."""
-        if self._code is not None and self.model.code is not self._code:
+        """Select again if a pass has changed the model's graph, or if overrides may select other modules by now."""
+        is_edited = self._code is not None and self.model.code is not self._code
+        if is_edited or (
+            self._children and not self.is_applied and [*map(version_of, self._children)] != self._versions
+        ):
             self.follow_modules()
 
     def forget_graphs(self) -> None:
@@ -192,7 +200,7 @@ class Session:
         """The changes to the model and to torch that last for a call, and that guards therefore expect."""
         blocks = [self.frozen.swapped_in(view)] if self.frozen else []
         if self._avoids_fast_path:
-            blocks.append(modules.no_fast_path.applied())
+            blocks.append(context.no_fast_path.applied())
         if self.real_regions and not self.is_applied:
             blocks.append(self._with_regions())
         return context.Together(blocks) if len(blocks) > 1 else blocks[0] if blocks else _NO_BLOCK
@@ -227,7 +235,6 @@ class Session:
         *,
         previewing: bool = False,
         handler: Handler | None = None,
-        has_graphs: bool = False,
         run_step: RunModule | None = None,
         run_compiled: RunModule | None = None,
     ) -> context.Running:
@@ -236,9 +243,7 @@ class Session:
         call.handler, call.run_step, call.run_compiled = handler, run_step, run_compiled
         blocks = [self.installed(view), settings.block(previewing=previewing)]
         if call.install is not None:
-            blocks.append(subgraphs.checkpoints_under_policy())
-        if has_graphs or not settings.rulebook.has_native_table:
-            blocks.append(casts.clearing_ours_too.applied())
+            blocks.append(subgraphs.backward_under_policy())
         if settings.device != "cpu" and not settings.rulebook.is_native and torch.is_grad_enabled():
             blocks.append(torch.autograd.set_multithreading_enabled(False))  # or `autograd.grad` would leave the thread
         if settings.device not in ("cpu", "cuda"):
@@ -262,7 +267,8 @@ class Session:
             return None
         from amp_fx.capture.dynamo.capturer import Capturer
 
-        made = Capturer(self.model, self.settings, self.frozen, compiler, form, self.family)
+        with locks.tracing:  # which loads more of Dynamo
+            made = Capturer(self.model, self.settings, self.frozen, compiler, form, self.family)
         return self.capturers.setdefault(key, made)
 
     @property
@@ -280,7 +286,7 @@ class Session:
     def preview(self, batch: Batch) -> "Captured | TraceFailure | None":
         """The graph for a call of the model, or why there is no single one. Nothing is run."""
         self.follow_edits()
-        with copies.same_randomness(), self.running(previewing=True, has_graphs=True):
+        with self.running(previewing=True):
             capturer = self.capturer()
             return capturer.preview("", self.target, batch) if capturer else None
 
@@ -301,9 +307,10 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
 def _unsupported_torch() -> Break | None:
     """Why nothing can be captured with this version of torch, if that is so. It warns once."""
     try:
-        from amp_fx.capture.dynamo import capturer
+        with locks.tracing:
+            from amp_fx.capture.dynamo import capturer
 
-        missing = capturer.missing_internals()
+            missing = capturer.missing_internals()
     except (ImportError, AttributeError) as error:
         missing = [str(error)]
     if not missing:

@@ -18,7 +18,7 @@ from amp_fx.policy.rulebook import Rulebook, Verdict
 from amp_fx.policy.rules import CallInstead, CastOperands, Rule
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.context import Call, Handler, PassOn
-from amp_fx.support.errors import AmpFxError, first_line
+from amp_fx.support.errors import AmpFxError, first_line, pass_on_interrupt
 from amp_fx.support.invocation import Invocation, count_flops
 
 
@@ -139,6 +139,7 @@ class Prober:
         except AmpFxError:
             raise
         except Exception as error:
+            pass_on_interrupt(error)
             seen.obstacle = f"it does not run on fake tensors ({first_line(error)})"
             seen.writes = frozenset(range(len(operands(node))))
             return seen

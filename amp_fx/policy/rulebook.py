@@ -76,6 +76,12 @@ class Rulebook:
             self._verdicts[key] = self._decide(op, device, scope)
         return self._verdicts[key]
 
+    def follow_registrations(self) -> None:
+        """Decide again on the operators that have got an autocast kernel meanwhile."""
+        for (op, device, scope), verdict in list(self._verdicts.items()):
+            if verdict is None and dispatcher.has_autocast_kernel(op, device):
+                self._verdicts[op, device, scope] = self._decide(op, device, scope)
+
     def hides_calls(self, op: Op, device: str) -> bool:
         """Whether the kernel of `op` may call operators that have rules, unseen by fake tensors."""
         inner = None if dispatcher.is_composite(op) else operators.CALLS.get(dispatcher.packet_name(op))

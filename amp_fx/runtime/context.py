@@ -1,5 +1,6 @@
 """The call of a model that is running on this thread."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, state, tensors, tracers
+from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.policy.rulebook import Rulebook, Scope
 from amp_fx.support.batches import Batch
@@ -35,10 +37,17 @@ class WeightCasts:
 
     def __init__(self) -> None:
         self._casts: dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]] = {}
+        self._cache_entry: Callable[[], object] | None = None
+
+    def follow_autocast(self) -> None:
+        """Forget the casts if Python has cleared autocast's cache since they were made."""
+        if self._cache_entry is not None and self._cache_entry() is None:
+            self.forget()
 
     def forget(self) -> None:
         """Cast each weight again at its next use."""
         self._casts.clear()
+        self._cache_entry = None
 
     def made(self, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
         """The cast of `weight` to `dtype`, if there is one and it is up to date."""
@@ -47,18 +56,24 @@ class WeightCasts:
 
     def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
+        self.follow_autocast()
         if (cast := self.made(weight, dtype)) is None:
+            if self._cache_entry is None and _is_real(weight):
+                self._cache_entry = state.cache_entry()
             cast = shared_cast(weight, dtype)
             self._casts[id(weight), dtype] = (weight, tensors.version(weight), cast)
         return cast
 
 
+def _is_real(weight: Tensor) -> bool:
+    return not (tensors.is_fake(weight) or tensors.in_func_transform() or tracers.traced_below_autocast())
+
+
 def shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The cast that autocast's cache has or gets, unless that cannot serve. It has a history even under `no_grad`."""
-    is_real = not (tensors.is_fake(weight) or tensors.in_func_transform() or tracers.traced_below_autocast())
     is_in_block = bool(state.nesting()) and torch.is_autocast_cache_enabled()
     with torch.enable_grad():
-        if not (is_real and is_in_block and torch.get_autocast_dtype(weight.device.type) == dtype):
+        if not (_is_real(weight) and is_in_block and torch.get_autocast_dtype(weight.device.type) == dtype):
             return Tensor.to(weight, dtype)
         cast, version = dispatcher.cached_cast(weight), tensors.version(weight)
         if cast.dtype != dtype or not cast.requires_grad:  # another region has filled the cache
@@ -91,6 +106,23 @@ def current() -> Call:
     """The innermost call on this thread, for code that runs only inside one."""
     assert active.value is not None
     return active.value
+
+
+_is_fast_path_enabled = torch.backends.mha.get_fastpath_enabled
+
+
+@patch("torch.backends.mha:get_fastpath_enabled")
+def no_fast_path(_original: object) -> Callable[[], bool]:
+    """The fused encoder path ignores the CPU's autocast, and is off under CUDA's. Other threads keep it."""
+    return _takes_fast_path
+
+
+@functools.partial(dispatcher.untraced, callees=False)
+def _takes_fast_path() -> bool:
+    if torch.jit.is_scripting():  # TorchScript compiles this branch alone
+        return True
+    else:
+        return active.value is None and _is_fast_path_enabled()
 
 
 class Together:

@@ -32,6 +32,7 @@ def watch(rulebook: Rulebook, *, every_rule: bool = True) -> None:
     if overridden := rulebook.overridden():
         dispatcher.intercept(dispatcher.OVERRIDES, overridden, _kernel)
     if every_rule or not rulebook.has_native_table:
+        rulebook.follow_registrations()
         dispatcher.intercept(dispatcher.EVERY_RULE, rulebook.watched() + operators.suspects(), _kernel)
 
 

@@ -14,7 +14,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +22,7 @@ from typing import Any, NoReturn, Protocol, cast
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import dispatcher, graphs, modules, patching, tracers
+from amp_fx.compat import dispatcher, graphs, locks, modules, patching, tracers
 from amp_fx.compat.patching import ABSENT
 from amp_fx.policy.selection import Region
 from amp_fx.runtime import context, regions, suspension
@@ -39,7 +38,6 @@ LINK = "_amp_fx_link"  # the attribute that holds a module's `Link`
 _EXPORTING = "amp_fx.applied"  # annotates what Dynamo traces for `torch.export`, inside an applied model
 
 _is_dynamo_compiling, _does_more_than_forward = torch.compiler.is_dynamo_compiling, modules.does_more_than_forward
-_lock = threading.RLock()
 _owners: "weakref.WeakValueDictionary[str, Owner]" = weakref.WeakValueDictionary()  # by key
 
 
@@ -116,7 +114,7 @@ def owner_of(model: object) -> Any:
 def attach(module: nn.Module, key: str, names: Iterable[str], owner: Owner | None = None) -> None:
     """Wrap these methods of `module`, until `detach` is called with the same key."""
     own = vars(module)
-    with _lock:
+    with locks.registering:
         link = own.get(LINK) or own.setdefault(LINK, Link())
         if owner is None or owner not in link.owners:
             link.users.append(key)
@@ -136,7 +134,7 @@ def attach(module: nn.Module, key: str, names: Iterable[str], owner: Owner | Non
 
 def detach(module: nn.Module, key: str) -> None:
     """Undo one `attach`. After the last, the module is as it was."""
-    with _lock:
+    with locks.registering:
         link = vars(module)[LINK]
         link.users.remove(key)
         if key not in link.users:

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.output_graph import OutputGraph
 from torch._guards import Source
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from amp_fx.capture.dynamo import guards
 from amp_fx.compat import dispatcher, graphs, sizes, switches, tensors
@@ -110,7 +108,7 @@ def _as_function(
             copies[node] = argument(node.meta["grapharg"].source)
     for node in nodes:
         if node in expressions:
-            computed = sympy_interp(PythonReferenceAnalysis, known, expressions[node])
+            computed = sizes.computed(expressions[node], known)
             copies[node] = getattr(computed, "node", computed)
         elif node not in copies:
             args, kwargs = graphs.values_in((node.args, node.kwargs), copies.__getitem__)

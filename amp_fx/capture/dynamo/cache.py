@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from amp_fx.capture.dynamo import interrupts
 from amp_fx.capture.dynamo.captured import Captured
 from amp_fx.compat import dispatcher
 from amp_fx.support.threads import OnePerThread
@@ -57,6 +58,7 @@ class GraphCache:
                 if graph is not graphs[0]:  # the next call is likely to be like this one
                     self._graphs[path] = [graph, *(other for other in self._graphs[path] if other is not graph)]
                 return graph
+            interrupts.raise_caught()
         return None
 
 

@@ -11,13 +11,15 @@ from torch import Tensor, fx, nn
 
 from amp_fx.capture import flat_graphs
 from amp_fx.capture.breaks import GraphFailed
-from amp_fx.capture.dynamo import frontend, patches
+from amp_fx.capture.dynamo import frontend
+from amp_fx.capture.dynamo.tracing import Tracing
 from amp_fx.compat import dispatcher, graphs, modules, switches, tensors
 from amp_fx.passes import marks, peephole
 from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Output, Result, Signature, Target, Traced, lower
 from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
+from amp_fx.runtime import context
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import TRACED_AS
 from amp_fx.support import copies, trees
@@ -35,7 +37,7 @@ class Span:
 
     root: str  # the module in which it starts
     batch: Batch | None  # the arguments, if it is all of that module's call
-    tracing: patches.Tracing
+    tracing: Tracing
 
 
 class Captured:
@@ -95,6 +97,8 @@ class Captured:
     def run(self, without_casting: Block, *given: object) -> Sequence[object]:
         """The outputs, computed with autocast off."""
         lowered, inference = self.lowered, torch.is_inference_mode_enabled()
+        if (call := context.active.value) is not None:
+            call.casts.follow_autocast()
         with without_casting():
             try:
                 inputs: Sequence[object] = given
@@ -103,6 +107,8 @@ class Captured:
                     traced = map(getattr, kept, itertools.repeat(TRACED_AS), kept)
                     inputs = [*traced, *self._frozen.constants(folding.recipe, given)]
                 outputs = (self._compiled or lowered.function)(*inputs)
+                if self._compiled is not None and folding is not None and self._frozen is not None:
+                    self._frozen.forgive_reads(folding.recipe)
             except BaseException as error:
                 # The graph's inference_mode ends with its variable, and then puts back the keys of this block.
                 if torch.is_inference_mode_enabled() != inference:

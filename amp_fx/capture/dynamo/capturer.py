@@ -14,9 +14,11 @@ from torch import fx, nn
 
 from amp_fx.capture import idle_overrides
 from amp_fx.capture.breaks import Breaks, Cause, GraphFailed, TraceFailure
-from amp_fx.capture.dynamo import frontend, guards, patches
+from amp_fx.capture.dynamo import bystanders, frontend, guards, interrupts, patches
 from amp_fx.capture.dynamo.cache import CachedGraph, GraphCache, Target
 from amp_fx.capture.dynamo.captured import Captured, Span
+from amp_fx.capture.dynamo.definitions import Definitions
+from amp_fx.capture.dynamo.tracing import Tracing, break_graph
 from amp_fx.compat import dispatcher, patching, tensors, tracers
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
@@ -101,6 +103,7 @@ class Capturer:
         self._compile = frontend.compiler(lambda *args: _backend(*args), _on_frame)
         self._entries: dict[tuple[str, bool], Target] = {}
         self._entry_codes: dict[CodeType, bool] = {}  # whether each must give one whole graph
+        self._definitions: list[Definitions] = []  # to which guards refer weakly
         self._untraceable: set[CodeType] = set()
         self._traces: collections.Counter[CodeType] = collections.Counter()
         self._failures: collections.Counter[CodeType] = collections.Counter()
@@ -181,8 +184,12 @@ class Capturer:
             entry = self._entries.setdefault((attempt.path, whole), self._compile(function))
         needs_autograd = not whole or torch.is_grad_enabled() or self._next_backend
         attempt.autograd_keys_hidden = hidden = None if needs_autograd else dispatcher.AutogradHidden()
-        with _attempt.set(attempt), frontend.with_our_backend(), hidden or contextlib.nullcontext():
-            return entry(target, attempt.batch.args, attempt.batch.kwargs)
+        generator = contextlib.nullcontext() if self._next_backend else bystanders.python_generator_left.applied()
+        try:
+            with _attempt.set(attempt), frontend.with_our_backend(), generator, hidden or contextlib.nullcontext():
+                return entry(target, attempt.batch.args, attempt.batch.kwargs)
+        finally:
+            interrupts.raise_caught()
 
     def _trace(self, frame: frontend.Frame, attempt: _Attempt) -> frontend.FrameResult:
         is_entry, must_be_whole = frame.code in self._entry_codes, self._entry_codes.get(frame.code, False)
@@ -197,7 +204,10 @@ class Capturer:
                 if is_entry:
                     eager.watch(self._settings.rulebook)
                 is_for_all_data = self._fullgraph or _has_no_data(attempt.batch)
-                tracing = patches.Tracing(whole, must_be_whole, is_for_all_data, self._is_dynamic(attempt.batch), owner)
+                is_dynamic, has_backend = self._is_dynamic(attempt.batch), self._next_backend is not None
+                tracing = Tracing(
+                    whole, must_be_whole, is_for_all_data, is_dynamic, has_backend, self._frozen is not None, owner
+                )
                 attempt.span = Span(path, attempt.batch if is_entry else None, tracing)
                 outcome = frame.trace(tracing)
             except TraceFailure as failure:
@@ -213,6 +223,7 @@ class Capturer:
                     return frame.run_eagerly()
             else:
                 self._traces[frame.code] += (code := outcome.guarded_code) is not None
+                self._definitions.append(tracing.definitions)
                 if len(self.graphs) > known:
                     name = path or type(self._model).__name__
                     frontend.log_capture(name, time.perf_counter() - start, tracing.failed_guards)
@@ -262,7 +273,7 @@ class Capturer:
         if not span.tracing.is_call:
             # Where no new graph may be made, torch 2.11 tries those of any backend.
             guards.require_same(_running_capturer, "the transformed module")
-        guards.drop_idle_hook_guards(lowered.needs_grad, is_compiled=self._next_backend is not None)
+        guards.drop_idle_hook_guards(lowered.needs_grad)
         self.graphs.append(captured)
         return captured
 
@@ -285,12 +296,13 @@ def _has_no_data(batch: Batch) -> bool:
 
 
 def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
+    interrupts.raise_caught()
     attempt, call = _attempt.value, context.active.value
     if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
         return frame.run_eagerly()
     if tensors.has_function_mode():  # Dynamo would trace it into the graph, and it would act again as that runs
         return frame.run_eagerly()
-    tracing = context.active.set(replace(call, handler=eager.under_dynamo(patches.break_graph)))
+    tracing = context.active.set(replace(call, handler=eager.under_dynamo(break_graph)))
     as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
     with frontend.one_at_a_time(), tracing, as_written, frontend.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)

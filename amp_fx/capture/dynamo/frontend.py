@@ -1,5 +1,6 @@
 """Dynamo, as a way to get graphs together with the guards that say when they hold."""
 
+import atexit
 import contextlib
 import inspect
 import itertools
@@ -29,9 +30,11 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, Guar
 from tqdm import tqdm
 
 from amp_fx.capture.breaks import Cause, TraceFailure
-from amp_fx.capture.dynamo import patches
-from amp_fx.compat import patching, state, tensors
+from amp_fx.capture.dynamo import bystanders
+from amp_fx.capture.dynamo.tracing import ScriptBreak, Tracing
+from amp_fx.compat import locks, patching, state, tensors
 from amp_fx.compat.state import State
+from amp_fx.support.errors import pass_on_interrupt
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 
@@ -67,6 +70,9 @@ _REFUSALS = (
 _DEFAULT_RECOMPILE_LIMIT = 8
 _unique = itertools.count(1000)
 
+# Dynamo tidies up after each graph that dies, which fails aloud once Python has begun to shut down.
+atexit.register(utils.CleanupManager.instance.clear)
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -81,7 +87,7 @@ class Frame:
         """Whether it is a generator's or a coroutine's, which Dynamo never compiles."""
         return bool(self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
-    def trace(self, tracing: patches.Tracing) -> FrameResult:
+    def trace(self, tracing: Tracing) -> FrameResult:
         """Compile the frame. If it must be whole, a graph break is a `TraceFailure`, as any other failure is."""
         whole = tracing.is_whole
         settings = _SETTINGS | {"capture_scalar_outputs": whole, "capture_dynamic_output_shape_ops": whole}
@@ -103,6 +109,7 @@ class Frame:
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
+            pass_on_interrupt(error)
             raise _failure(error) from error
 
     def run_eagerly(self) -> FrameResult:
@@ -160,9 +167,9 @@ def _cause(error: BaseException) -> Cause:
         return Cause.RAISES
     if not isinstance(error, _REFUSALS) and not isinstance(error.__context__, AsPythonConstantNotImplementedError):
         return Cause.INTERNAL
-    while not isinstance(error, patches.ScriptBreak) and isinstance(error.__context__, exc.Unsupported):
+    while not isinstance(error, ScriptBreak) and isinstance(error.__context__, exc.Unsupported):
         error = error.__context__
-    return Cause.SCRIPT if isinstance(error, patches.ScriptBreak) else Cause.BREAK
+    return Cause.SCRIPT if isinstance(error, ScriptBreak) else Cause.BREAK
 
 
 def _traced_stack(error: Exception) -> list[traceback.FrameSummary]:
@@ -180,7 +187,10 @@ def compiler(backend: Backend, on_frame: Callable[[Frame], FrameResult]) -> Call
     convert = context.callback
 
     def callback(frame: types.FrameType, *rest: object) -> FrameResult:
-        return on_frame(Frame(frame.f_code, frame.f_locals, lambda: convert(frame, *rest)))
+        try:
+            return on_frame(Frame(frame.f_code, frame.f_locals, lambda: convert(frame, *rest)))
+        finally:
+            bystanders.note_callback(sys._getframe(1))
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     callback.is_amp_fx = True  # type: ignore[attr-defined]
@@ -207,9 +217,11 @@ def missing_settings() -> list[str]:
     return [f"torch._dynamo.config.{name}" for name in _WANTED.keys() - _SETTINGS.keys() - _NEWER_SETTINGS]
 
 
-def one_at_a_time() -> contextlib.AbstractContextManager[object]:
-    """Dynamo's own lock, which also protects what we patch while it traces."""
-    return torch._dynamo.convert_frame.compile_lock
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Dynamo's own lock also protects what we patch while it traces."""
+    with locks.tracing, torch._dynamo.convert_frame.compile_lock:
+        yield
 
 
 def fresh_copy(function: Entry, name: str) -> Entry:

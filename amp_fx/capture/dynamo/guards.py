@@ -1,5 +1,6 @@
 """Dynamo's guards: ours beside them, and without those that cannot change a result. Each is checked at every call."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import LazyVariableTracker, SetVariable
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._guards import Guard, Source
+
+from amp_fx.capture.dynamo import interrupts
+from amp_fx.capture.dynamo.definitions import Definitions
+from amp_fx.compat import switches
 
 
 def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[Source], wording: str) -> None:
@@ -30,18 +35,30 @@ def require_same(find: Callable[[], object], wording: str) -> None:
     require(InstructionTranslator.current_tx().output, lambda: find() == expected, (), wording)
 
 
+def require_unchanged(output: OutputGraph, definitions: Definitions) -> None:
+    """Use the graph only with the definitions that its trace reads, and with the present switches of the process."""
+    expected, reference = switches.current(), weakref.ref(definitions)  # Dynamo keeps its guards for good
+
+    def holds(variables: object) -> bool:
+        return switches.current() == expected and (known := reference()) is not None and known.are_unchanged()
+
+    def add(builder: Any, guard: Guard) -> None:
+        reference().settle()  # type: ignore[union-attr]
+        wording = "the definitions of classes and functions, global hooks and backend flags"
+        builder.guard_manager.root.add_epilogue_lambda_guard(interrupts.shielded(holds), [wording], None)
+
+    output.guards.add(Guard(GlobalStateSource(), add))
+
+
 def value_at(source: Source, scope: Mapping[str, object]) -> object:
     """The real value behind a source, whose name is an expression over the frame's locals and globals."""
     return eval(source.name, {**guards._get_closure_vars(), **scope})
 
 
-def drop_idle_hook_guards(needs_grad: bool, *, is_compiled: bool) -> None:
+def drop_idle_hook_guards(needs_grad: bool) -> None:
     """For a backend to call. Dynamo watches six dictionaries in each module, of which inference needs two."""
     installed = InstructionTranslator.current_tx().output.guards.inner
     on_no_hooks = [found for found in installed if found.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-    for guard in [found for found in installed if found.create_fn is guards.GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
-        if not is_compiled:  # only a compiler puts saved-tensor hooks into a graph
-            installed.discard(guard)
     empty = {found.name for found in on_no_hooks}
     for guard in on_no_hooks:
         hooks, with_kwargs, _ = guard.name.rpartition("_with_kwargs")

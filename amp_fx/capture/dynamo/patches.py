@@ -1,127 +1,79 @@
 """Makes Dynamo follow a model as eager mode runs it, or else break the graph. Each patch's docstring says why."""
 
-import contextlib
 import contextvars
 import functools
 import inspect
 import math
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._dynamo import exc
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 from torch._dynamo.variables.base import VariableTracker as Variable
-from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, tracing_state_functions
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils.checkpoint import checkpoint
 
-from amp_fx.capture.dynamo import branches, guards, handlers
+from amp_fx.capture.dynamo import branches, guards, handlers, memoised, values
 from amp_fx.capture.dynamo.handlers import Handling
-from amp_fx.compat import dispatcher, graphs, modules, patching, sizes, switches
-from amp_fx.compat.patching import Patch, patch
+from amp_fx.capture.dynamo.tracing import (
+    FRAMES,
+    PATCHES,
+    VARIABLES,
+    Original,
+    ScriptBreak,
+    Tracing,
+    around,
+    behind,
+    break_graph,
+)
+from amp_fx.capture.dynamo.values import EXACT_NUMPY_TYPES, INNER_COMPILE, NUMPY
+from amp_fx.compat import dispatcher, graphs, modules, sizes, switches
+from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State, clear_cache
-from amp_fx.runtime.weights import TRACED_AS, StandIn
 from amp_fx.support import source
 
-Original = Callable[..., Any]
-
 IN_TRY = "a graph would skip the `except`, `finally` or `__exit__` around this call, if it raised"
-_NUMPY = "Dynamo would compute NumPy's values with PyTorch, under other rules"
 _GENERATOR = "a generator outlives the graph, and must run only when it is resumed"
-_INNER_COMPILE = "the model has a torch.compile of its own here"
 _TOKEN = "the token of a context variable"
 
-_VARIABLES, _FRAMES = "torch._dynamo.variables", "torch._dynamo.symbolic_convert"
 _TRUTH_TESTS = ("_IF_TRUE", "_IF_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
 _SPLIT = (torch.addcdiv, torch.full, torch._foreach_lerp_, torch._foreach_pow, getattr(math, "fma", None))
-_EXACT_NUMPY_TYPES = ("float64", "int64", "bool")  # which compute as Python's own do
+_ABOUT_PROCESSES = {vars(torch.distributed).get(name) for name in ("is_initialized", "get_rank", "get_world_size")}
+_CHECKPOINT_OPTIONS = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"}
 _XPU_IS_RECORDING = getattr(torch.xpu, "is_current_stream_capturing", object())
-
-_patches: list[Patch] = []
-
-
-class ScriptBreak(exc.Unsupported):
-    """A graph break at TorchScript code."""
-
-
-def break_graph(reason: str) -> NoReturn:
-    """End the graph before the call that Dynamo is evaluating."""
-    raise exc.Unsupported(reason)
-
-
-@dataclass
-class Tracing:
-    """How one frame is traced, and what is found on the way."""
-
-    is_whole: bool = True  # a graph break is an error
-    is_call: bool = False  # the graph would be all of a call, which can be made again if it fails
-    reports_is_compiling: bool = False  # libraries see `is_compiling()` as True, so one graph serves all data
-    is_dynamic: bool | None = None  # whether sizes are symbolic. None makes them so once they have changed
-    entered: object = None  # the module that the frame is already inside
-    wanted: CodeType | None = None  # code that Dynamo must not pass over
-    caught_at: list[traceback.FrameSummary] = field(default_factory=list)  # a kernel inside a `try` with an `except`
-    failed_guards: list[str] = field(default_factory=list)  # those of the frame's earlier graphs
-    context_values: dict[object, list[Variable]] = field(default_factory=dict)  # of context variables that are set
-    frozen_weights: dict[int, Tensor] = field(default_factory=dict)  # by the id of what Dynamo takes them for
-
-    @contextlib.contextmanager
-    def patched(self) -> Iterator[None]:
-        """Apply every patch of this file."""
-        with contextlib.ExitStack() as applied:
-            for found in (*_patches, _handlers):
-                applied.enter_context(found.applied(self))
-            yield
-
-
-def _around(*targets: str) -> Callable[[Original], Original]:
-    """Declare a function that is called in place of each target, with the `Tracing` and the original first."""
-
-    def declare(function: Original) -> Original:
-        @functools.wraps(function)
-        def substitute(original: Original, tracing: Tracing) -> Original:
-            return lambda *args, **kwargs: function(tracing, original, *args, **kwargs)
-
-        _patches.extend(patch(target)(substitute) for target in targets)
-        return function
-
-    return declare
 
 
 # Frames and instructions
 
 
-@_around(f"{_FRAMES}:InstructionTranslator.run")
+@around(f"{FRAMES}:InstructionTranslator.run")
 def _with_keys_for_tracing(tracing: Tracing, run: Original, frame: Translator) -> None:
     """Tracing needs dispatch keys that the guards must not ask for."""
     with dispatcher.for_tracing():
         run(frame)
 
 
-@_around("torch._dynamo.trace_rules:check")
+@around("torch._dynamo.trace_rules:check")
 def _skips(tracing: Tracing, check: Original, code: object, *args: object, **kwargs: object) -> bool:
     """PyTorch's own layers would be passed over, with their casts."""
     return code is not tracing.wanted and check(code, *args, **kwargs)
 
 
-@_around("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons")
+@around("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons")
 def _note_failed_guards(tracing: Tracing, find: Original, *args: object, **kwargs: object) -> list[str]:
     """Our log names the guards that failed too."""
     tracing.failed_guards = find(*args, **kwargs)
     return tracing.failed_guards
 
 
-@_around(f"{_FRAMES}:InstructionTranslatorBase.step")
+@around(f"{FRAMES}:InstructionTranslatorBase.step")
 def _step(tracing: Tracing, step: Original, frame: Translator) -> bool:
     """A branch on a mask can be a guard, a graph has no `except`, and one lookup in a set would guard all of it."""
     if frame.instruction_pointer is None:
@@ -137,22 +89,23 @@ def _step(tracing: Tracing, step: Original, frame: Translator) -> bool:
         if is_test and node.target is torch._assert_async:
             node.meta[graphs.IS_ASSERT] = True
         elif node.op.startswith("call_") and graphs.tensors_of(node):
+            values.refuse_subclass(graphs.value_of(node))
             _note_kernel(tracing, frame)
     return goes_on
 
 
 def _start(tracing: Tracing, frame: Translator) -> None:
+    tracing.definitions.note_code(frame.f_code, frame.f_globals, vars(getattr(frame, "funcvar", frame)).get("fn"))
     if frame.parent is None:
         tracing.context_values.clear()
-        expected = switches.current()
-        guards.require(frame.output, lambda: switches.current() == expected, (), "global hooks and backend flags")
+        guards.require_unchanged(frame.output, tracing.definitions)
     elif frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         break_graph("a coroutine must run only when it is awaited")
     elif frame.f_code.co_argcount and not tracing.reports_is_compiling:
         owner = frame.symbolic_locals.get(frame.f_code.co_varnames[0])
-        value = _behind(owner) if owner is not None and owner.is_realized() else None
+        value = behind(owner) if owner is not None and owner.is_realized() else None
         if modules.is_compiled(inspect.getattr_static(type(value), frame.f_code.co_name, None)):
-            break_graph(_INNER_COMPILE)
+            break_graph(INNER_COMPILE)
 
 
 def _test(step: Original, frame: Translator) -> bool:
@@ -181,14 +134,14 @@ def _note_kernel(tracing: Tracing, frame: Translator) -> None:
         tracing.caught_at = torch._guards.TracingContext.extract_stack()
 
 
-@_around(f"{_FRAMES}:InstructionTranslator.replace_tos_if_return_is_generator")
+@around(f"{FRAMES}:InstructionTranslator.replace_tos_if_return_is_generator")
 def _return_generator(tracing: Tracing, unpack: Original, frame: Translator) -> None:
     """A generator that is returned would be run to its end."""
     if frame.stack and isinstance(frame.stack[-1], LocalGeneratorObjectVariable):
         break_graph(_GENERATOR)
 
 
-@_around(f"{_VARIABLES}.functions:LocalGeneratorObjectVariable.reconstruct")
+@around(f"{VARIABLES}.functions:LocalGeneratorObjectVariable.reconstruct")
 def _keep_generator(*_: object) -> NoReturn:
     """A generator that is stored would be run to its end."""
     break_graph(_GENERATOR)
@@ -197,7 +150,7 @@ def _keep_generator(*_: object) -> NoReturn:
 # Calls
 
 
-@patch(f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers")
+@patch(f"{VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers")
 def _handlers(original: Original, tracing: Tracing) -> object:
     """Libraries take other paths when told that they are traced, and some operators would be split, and round twice."""
     found = original()
@@ -210,26 +163,39 @@ def _handlers(original: Original, tracing: Tracing) -> object:
     kept = {function: handler for function, handler in found.items() if function not in _SPLIT}
     if not tracing.reports_is_compiling:
         kept |= dict.fromkeys(tracing_state_functions(), is_tracing)
-        kept[torch.compile] = lambda *args, **kwargs: break_graph(_INNER_COMPILE)
+        kept[torch.compile] = lambda *args, **kwargs: break_graph(INNER_COMPILE)
     return staticmethod(kept.copy)
 
 
-@_around(*(f"{_VARIABLES}.tensor:TensorVariable.method_{name}_" for name in ("add", "addcmul", "addcdiv")))
+PATCHES.append(_handlers)
+
+
+@around(*(f"{VARIABLES}.tensor:TensorVariable.method_{name}_" for name in ("add", "addcmul", "addcdiv")))
 def _leave_whole(*args: object, **kwargs: object) -> None:
     """A torch without `enable_dynamo_decompositions`, such as 2.11, would split these, and round twice."""
 
 
-@_around("torch._subclasses.fake_tensor:log.exception|", "torch._dynamo.utils:warn_once|")
+@around("torch._subclasses.fake_tensor:log.exception|", "torch._dynamo.utils:warn_once|")
 def _say_nothing(*args: object, **kwargs: object) -> None:
     """The real call raises with no log before it, and Dynamo's advice is for users of `torch.compile`."""
 
 
-@_around(f"{_FRAMES}:InstructionTranslatorBase.call_function")
+@around(f"{FRAMES}:InstructionTranslatorBase.call_function")
 def _call(
-    tracing: Tracing, call: Original, frame: Translator, function: Variable, args: list[Variable], kwargs: object
+    tracing: Tracing,
+    call: Original,
+    frame: Translator,
+    function: Variable,
+    args: list[Variable],
+    kwargs: dict[str, Variable],
 ) -> None:
     """The eager paths of libraries ask about CUDA graphs, and use operators that fake tensors lack."""
-    value = _behind(function)
+    value = behind(function)
+    name = behind(args[1]) if (value is getattr or value is hasattr) and len(args) > 1 else None
+    if isinstance(name, str):
+        tracing.definitions.note_name(name)
+    elif inspect.isfunction(value) and value in _ABOUT_PROCESSES and all(arg.is_python_constant() for arg in args):
+        guards.require_same(functools.partial(value, *map(behind, args)), value.__name__)
     if value is torch.cuda.is_current_stream_capturing or value is _XPU_IS_RECORDING:
         answer = switches.is_recording()
         guards.require(frame.output, lambda: switches.is_recording() == answer, (), "CUDA graph recording")
@@ -237,8 +203,20 @@ def _call(
     if value is torch._dynamo.mark_static_address and isinstance(args[0], TensorVariable):
         frame.output.create_proxy("call_function", graphs.mark_static, (args[0].as_proxy(),), {})
         return frame.push(ConstantVariable.create(None))
+    if (
+        value is tag_activation_checkpoint
+        and tracing.is_frozen
+        and not torch.is_grad_enabled()
+        and "context_fn" not in kwargs
+    ):
+        passed = {key: given for key, given in kwargs.items() if key not in _CHECKPOINT_OPTIONS}
+        return frame.call_function(args[0], args[1:], passed)  # in a subgraph, its weights would stay in float32
     try:
         return call(frame, function, args, kwargs)
+    except exc.ObservedAttributeError:
+        if isinstance(name, str):
+            values.guard_absence(args[0], name)
+        raise
     except AssertionError as error:
         if value is not graphs.ASSERT:
             raise
@@ -249,17 +227,26 @@ def _call(
     break_graph("it does not run on fake tensors")  # the real call will tell
 
 
-@_around(f"{_VARIABLES}.functions:WrapperUserFunctionVariable.call_function")
-def _call_wrapped(tracing: Tracing, call: Original, function: Any, *args: object, **kwargs: object) -> object:
-    """The source would be inlined, past the autocast rules of TorchScript or the backend of a `torch.compile`."""
+@around(f"{VARIABLES}.functions:WrapperUserFunctionVariable.call_function")
+def _call_wrapped(
+    tracing: Tracing,
+    call: Original,
+    function: Any,
+    frame: Translator,
+    args: list[Variable],
+    kwargs: dict[str, Variable],
+) -> object:
+    """The source would be inlined, past a cache, the autocast rules of TorchScript or the backend of a compile."""
+    if memoised.is_users(function.wrapper_obj):
+        return memoised.call(frame, function.wrapper_obj, [*function.self_args(), *args], kwargs)
     if isinstance(function.wrapper_obj, getattr(torch.jit, "ScriptFunction", ())) and State.current().enabled:
         raise ScriptBreak(f"{getattr(function.wrapper_obj, 'name', 'it')} is a TorchScript function")
     if modules.is_compiled(function.wrapper_obj) and not tracing.reports_is_compiling:
-        break_graph(_INNER_COMPILE)
-    return call(function, *args, **kwargs)
+        break_graph(INNER_COMPILE)
+    return call(function, frame, args, kwargs)
 
 
-@_around(f"{_VARIABLES}.misc:NumpyVariable.call_function")
+@around(f"{VARIABLES}.misc:NumpyVariable.call_function")
 def _call_numpy(
     tracing: Tracing,
     call: Original,
@@ -272,38 +259,44 @@ def _call_numpy(
     is_pure = isinstance(function.value, sys.modules["numpy"].ufunc) or function.value.__module__ == "numpy"
     if is_pure and not kwargs and all(map(_is_numbers, args)):
         value = function.value(*map(_numbers, args))
-        if type(value).__name__ in _EXACT_NUMPY_TYPES and type(value).__module__ == "numpy":
+        if type(value).__name__ in EXACT_NUMPY_TYPES and type(value).__module__ == "numpy":
             return ConstantVariable.create(value.item())
-    return call(function, frame, args, kwargs) if tracing.reports_is_compiling else break_graph(_NUMPY)
+    return call(function, frame, args, kwargs) if tracing.reports_is_compiling else break_graph(NUMPY)
 
 
-@_around(f"{_VARIABLES}.tensor:NumpyNdarrayVariable.create")
+@around(f"{VARIABLES}.tensor:NumpyNdarrayVariable.create")
 def _to_numpy(tracing: Tracing, create: Original, *args: object, **kwargs: object) -> Variable:
     """An array that is made from a tensor would stay a tensor, and promote as such."""
-    return create(*args, **kwargs) if tracing.reports_is_compiling else break_graph(_NUMPY)
+    return create(*args, **kwargs) if tracing.reports_is_compiling else break_graph(NUMPY)
 
 
-@_around(f"{_VARIABLES}.misc:RandomVariable.call_method")
+@around(f"{VARIABLES}.misc:RandomVariable.call_method")
 def _draw(tracing: Tracing, call: Original, generator: Variable, frame: Translator, name: str, *_: object) -> NoReturn:
     """A shuffle would be the same in each call."""
     break_graph(f"Dynamo would fix the result of random.{name}")
 
 
-@_around(f"{_VARIABLES}:misc.ContextVarVariable.call_method|UserDefinedObjectVariable.call_method")
+@around(f"{VARIABLES}.user_defined:UserDefinedObjectVariable.is_supported_random")
+def _draw_from_module(tracing: Tracing, is_draw: Original, function: Variable) -> bool:
+    """Tracing would draw a number itself, and the graph would get the next as a tensor."""
+    return is_draw(function) and break_graph("Dynamo would make a tensor of a number that Python draws")
+
+
+@around(f"{VARIABLES}:misc.ContextVarVariable.call_method|UserDefinedObjectVariable.call_method")
 def _use_context_variable(
     tracing: Tracing, call: Original, variable: Any, frame: Translator, name: str, args: list[Variable], kwargs: object
 ) -> Variable:
     """The eager paths of libraries set context variables. One that is reset inside the graph need not be set at all."""
-    real = _behind(variable)
+    real = behind(variable)
     if isinstance(real, contextvars.ContextVar) and tracing.is_whole:
-        values = tracing.context_values.setdefault(real, [])
+        held = tracing.context_values.setdefault(real, [])
         if name == "set":
-            values.append(args[0])
+            held.append(args[0])
             return ConstantVariable.create(_TOKEN)
-        if name == "get" and values:
-            return values[-1]
-        if name == "reset" and values:
-            values.pop()
+        if name == "get" and held:
+            return held[-1]
+        if name == "reset" and held:
+            held.pop()
             return ConstantVariable.create(None)
     try:
         return call(variable, frame, name, args, kwargs)
@@ -313,7 +306,7 @@ def _use_context_variable(
     return Variable.build(frame, real.get(), CallFunctionNoArgsSource(AttrSource(variable.source, "get")))
 
 
-@_around(f"{_VARIABLES}.misc:LoggingLoggerVariable.call_method")
+@around(f"{VARIABLES}.misc:LoggingLoggerVariable.call_method")
 def _log_later(
     tracing: Tracing, call: Original, logger: Any, frame: Translator, name: str, args: list[Variable], kwargs: object
 ) -> Variable:
@@ -326,14 +319,14 @@ def _log_later(
     return ConstantVariable.create(None)
 
 
-@_around(f"{_VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph")
+@around(f"{VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph")
 def _without_autocast(tracing: Tracing, trace_backward: Original, *args: object, **kwargs: object) -> object:
     """A custom backward runs after the call has ended, and so without autocast."""
     with State.current().off().installed():
         return trace_backward(*args, **kwargs)
 
 
-@_around("torch._meta_registrations:_meta_grouped_mm_common|")
+@around("torch._meta_registrations:_meta_grouped_mm_common|")
 def _grouped_product(tracing: Tracing, fake_kernel: Original, left: Tensor, right: Tensor, **named: Any) -> Tensor:
     """The fake kernel refuses float32, which the real one takes, and the experts of transformers use."""
     if not left.dtype == right.dtype == torch.float32:
@@ -344,20 +337,20 @@ def _grouped_product(tracing: Tracing, fake_kernel: Original, left: Tensor, righ
 # Blocks
 
 
-@_around(f"{_VARIABLES}.ctx_manager:AutocastModeVariable.enter")
+@around(f"{VARIABLES}.ctx_manager:AutocastModeVariable.enter")
 def _enter_autocast(tracing: Tracing, enter: Original, region: Variable, *args: object) -> Variable:
     """`with ... as region` would give None."""
     enter(region, *args)
     return region
 
 
-@_around(f"{_VARIABLES}.streams:StreamContextVariable.enter")
+@around(f"{VARIABLES}.streams:StreamContextVariable.enter")
 def _enter_stream(*_: object) -> NoReturn:
     """The block would be only an annotation."""
     break_graph("a graph cannot hold `with stream:`")
 
 
-@_around("torch._dynamo.trace_rules:get_torch_obj_rule_map")
+@around("torch._dynamo.trace_rules:get_torch_obj_rule_map")
 def _object_rules(tracing: Tracing, rules: Original) -> dict[object, object]:
     """Torch 2.11 would clear autocast's cache between two graphs, where our casts do not hear of it."""
     return _with_clear_cache(rules)
@@ -366,69 +359,6 @@ def _object_rules(tracing: Tracing, rules: Original) -> dict[object, object]:
 @functools.cache
 def _with_clear_cache(rules: Original) -> dict[object, object]:
     return rules() | {clear_cache: TorchInGraphFunctionVariable}
-
-
-# Values
-
-
-@_around(f"{_VARIABLES}.builder:_automatic_dynamic")
-def _choose_sizes(tracing: Tracing, choose: Original, *args: object, **kwargs: object) -> object:
-    """Dynamo's own `dynamic=True` would make every number symbolic too, which slows each call."""
-    if not tracing.is_dynamic:
-        return choose(*args, **kwargs)
-    with torch._dynamo.config.patch(assume_static_by_default=False):
-        chosen = choose(*args, **kwargs)
-    # Two sizes that happen to be equal would share a symbol.
-    chosen.dynamic_sizes[:] = [DimDynamic.DYNAMIC if kind is DimDynamic.DUCK else kind for kind in chosen.dynamic_sizes]
-    return chosen
-
-
-@_around(f"{_VARIABLES}.builder:VariableBuilder._wrap")
-def _wrap(tracing: Tracing, wrap: Original, builder: VariableBuilder, value: Any) -> Variable:
-    """NumPy's values would become tensors, and promote as such. A frozen weight would be an unknown subclass."""
-    if issubclass(type(value), Tensor) and TRACED_AS in vars(value):
-        return _wrap_frozen_weight(tracing, wrap, builder, value)
-    if type(value) is StandIn:
-        break_graph("a view of a frozen weight is made outside the graph")
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.generic) and type(value).__name__ in _EXACT_NUMPY_TYPES:
-        builder.install_guards(GuardBuilder.EQUALS_MATCH if type(value).__name__ != "bool" else GuardBuilder.ID_MATCH)
-        return ConstantVariable.create(value.item())
-    if numpy and isinstance(value, numpy.generic | numpy.ndarray) and not tracing.reports_is_compiling:
-        break_graph(_NUMPY)
-    return wrap(builder, value)
-
-
-def _wrap_frozen_weight(tracing: Tracing, wrap: Original, builder: VariableBuilder, shown: Tensor) -> Variable:
-    """Trace and guard the plain tensor that it looks like. Python and the graph still get the weight itself."""
-    plain = getattr(shown, TRACED_AS)
-    tracing.frozen_weights[id(plain)] = shown
-    with patching.Replaced(builder, "install_guards", lambda _: lambda *guards: None):
-        variable = wrap(builder, plain)
-    guarded, layouts = AttrSource(builder.source, TRACED_AS), builder.tx.output.input_source_to_sizes_strides
-    layouts[guarded] = layouts[builder.source]
-    install_guard(guarded.make_guard(GuardBuilder.TENSOR_MATCH))
-    return variable
-
-
-@_around(f"{_VARIABLES}.builder:VariableBuilder.wrap_module")
-def _wrap_module(tracing: Tracing, wrap: Original, builder: VariableBuilder, module: torch.nn.Module) -> Variable:
-    """A scripted or compiled module would be inlined, and an edit of a GraphModule would not be seen."""
-    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
-        raise ScriptBreak(f"{getattr(module, 'original_name', 'it')} is a TorchScript module")
-    own = vars(module)
-    is_compiled = any(modules.is_compiled(own.get(name)) for name in ("forward", modules.CALL_OVERRIDE))
-    if is_compiled and module is not tracing.entered and not tracing.reports_is_compiling:
-        break_graph(_INNER_COMPILE)
-    if graphs.has_own_graph(module):  # `recompile()` changes its class, which no guard watches
-        install_guard(AttrSource(builder.source, "code").make_guard(GuardBuilder.EQUALS_MATCH))
-    return wrap(builder, module)
-
-
-def _behind(variable: Variable) -> object:
-    """The real object that a variable of Dynamo's stands for, if it holds one."""
-    fields = vars(variable.realize())
-    return next((fields[name] for name in ("fn", "cv_obj", "value") if name in fields), None)
 
 
 def _last_node(frame: Translator) -> torch.fx.Node:

@@ -1,0 +1,93 @@
+"""The definitions that tracing has read, which Dynamo takes to be fixed. A graph holds only while
+
+1. each class that it met has the same methods and descriptors, as has `torch.nn.functional`;
+2. each name that the traced code spells is present or absent as it was, in classes, modules and functions;
+3. each function that it inlined has the same code and defaults.
+
+Dynamo guards plain values itself. Nothing is compared until a dictionary's version has changed.
+"""
+
+import gc
+import inspect
+import operator
+import types
+
+import torch
+import torch.nn.functional as F
+
+from amp_fx.compat.patching import version_of
+from amp_fx.support import source
+
+Namespace = dict[str, object]
+
+_IS_HEAP_TYPE = 1 << 9  # in `__flags__`. Other classes cannot be changed
+_parts_of = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
+
+
+class Definitions:
+    """Collects what the trace of one frame reads, and then tells whether that is still as it was."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._namespaces: dict[int, Namespace] = {id(vars(F)): vars(F)}
+        self._whole = set(self._namespaces)  # those whose members are also called without being named
+        self._functions: dict[object, None] = {}
+        self.note_value(torch.Tensor)
+
+    def note_code(self, code: types.CodeType, scope: Namespace, function: object) -> None:
+        """`code` is traced, with these globals."""
+        self._names.update(code.co_names)
+        if not code.co_filename.startswith(source.PREFIXES):
+            self._namespaces[id(scope)] = scope
+            if inspect.isfunction(function):
+                self._functions[function] = None
+
+    def note_name(self, name: str) -> None:
+        """An attribute is looked up by a name that no code spells."""
+        self._names.add(name)
+
+    def note_value(self, value: object) -> None:
+        """The traced code has come upon `value`."""
+        kind = type(value)
+        if kind is types.ModuleType or kind is types.FunctionType:
+            owner = vars(value).get("__name__") or value.__module__ or ""
+            if owner.partition(".")[0] not in ("torch", "amp_fx"):
+                self._namespaces[id(vars(value))] = vars(value)
+        for base in value.__mro__ if issubclass(kind, type) else kind.__mro__:  # type: ignore[attr-defined]
+            if base.__flags__ & _IS_HEAP_TYPE and not base.__module__.startswith("amp_fx."):
+                (members,) = gc.get_referents(vars(base))  # the dictionary behind the proxy
+                self._namespaces[id(members)] = members
+                self._whole.add(id(members))
+
+    def settle(self) -> None:
+        """Tracing has ended."""
+        self._watched = list(self._namespaces.values())
+        self._expected = list(map(self._view, self._watched))
+        self._parts = list(map(_parts_of, self._functions))
+        self._versions = list(map(version_of, self._watched))
+
+    def are_unchanged(self) -> bool:
+        """Whether a new trace would find the same."""
+        if (versions := [*map(version_of, self._watched)]) != self._versions:
+            for namespace, expected, now, before in zip(
+                self._watched, self._expected, versions, self._versions, strict=True
+            ):
+                if now != before and not _same(self._view(namespace), expected):
+                    return False
+            self._versions = versions
+        return not self._parts or [*map(_parts_of, self._functions)] == self._parts
+
+    def _view(self, namespace: Namespace) -> dict[str, object]:
+        members = dict(namespace)  # in one step, since other threads may write
+        named = {name: None for name in self._names if name in members}
+        considered = members if id(namespace) in self._whole else named
+        return named | {name: members[name] for name in considered if _is_behaviour(members[name])}
+
+
+def _is_behaviour(value: object) -> bool:
+    """A module is callable too, but Dynamo guards that by its contents."""
+    return (callable(value) or hasattr(type(value), "__get__")) and not issubclass(type(value), torch.nn.Module)
+
+
+def _same(found: dict[str, object], expected: dict[str, object]) -> bool:
+    return found.keys() == expected.keys() and all(value is expected[name] for name, value in found.items())
