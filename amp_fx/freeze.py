@@ -3,9 +3,9 @@
 import contextlib
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from amp_fx.compat import modules, tensors
+from amp_fx.compat import modules
 from amp_fx.module import examples, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.models import with_own_modules
@@ -13,9 +13,8 @@ from amp_fx.module.session import Session
 from amp_fx.passes import aliases, marks
 from amp_fx.passes.lower import Attribute
 from amp_fx.policy import Rule
-from amp_fx.runtime.frozen_weights import FrozenWeights
-from amp_fx.support import copies, source
-from amp_fx.support.devices import dtype_name
+from amp_fx.runtime.frozen_weights import FrozenWeights, fits, warn_of_unfit
+from amp_fx.support import copies
 from amp_fx.support.errors import ArgumentError, NoGraphError
 
 
@@ -83,18 +82,10 @@ def _weights_to_round(session: Session) -> tuple[set[str], set[str]]:
         if weight.dim() >= 2 and weight.dtype == torch.float32 and type(weight) is nn.Parameter
     }
     whole = {id(weight) for name, weight in weights.items() if name in exempt}
-    unfit = [name for name, weight in weights.items() if id(weight) not in whole and not _fits(weight, dtype)]
+    unfit = [name for name, weight in weights.items() if id(weight) not in whole and not fits(weight, dtype)]
     if unfit:
-        more = f" and {len(unfit) - 1} more" * (len(unfit) > 1)
-        source.warn(
-            f"compact=True keeps {unfit[0]!r}{more} in float32: the values do not fit the range of {dtype_name(dtype)}."
-        )
+        warn_of_unfit(unfit, dtype)
     return {name for name, weight in weights.items() if id(weight) not in whole} - {*unfit}, set(unfit)
-
-
-def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
-    peak = 0 if weight.is_meta or tensors.is_fake(weight) else tensors.peak(weight)
-    return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
 
 
 def _overridden(session: Session) -> set[str]:

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import keyword
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, switches
-from amp_fx.compat.patching import patch
 
 _BEFORE, _AFTER, _BEFORE_BACKWARD, _AFTER_BACKWARD = switches.HOOKS  # the global ones
 _script_tracer = torch._C._get_tracing_state
@@ -21,12 +21,6 @@ CALL = "_call_impl"  # which runs the hooks and `forward`
 CHILDREN = "_modules"
 REPLICATE = "_replicate_for_data_parallel"
 SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # as it is by a symbolic tracer
-
-
-@patch("torch.backends.mha:_is_fastpath_enabled")
-def no_fast_path(_original: bool) -> bool:
-    """The fused encoder path ignores the CPU's autocast, and is off under CUDA's."""
-    return False
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -90,6 +84,11 @@ def tensor_slots(root: nn.Module, *, remove_duplicate: bool = True) -> Iterator[
                         yield f"{prefix}.{key}" if prefix else key, holder, key
 
 
+def buffer_holders(root: nn.Module) -> list[dict[str, Any]]:
+    """The dictionary of each module's buffers."""
+    return [module._buffers for module in root.modules()]
+
+
 def assign(root: nn.Module, path: str, value: object) -> None:
     """Put a parameter, a buffer or a module at `path`, with empty modules on the way."""
     *parents, leaf = path.split(".")
@@ -102,25 +101,37 @@ def assign(root: nn.Module, path: str, value: object) -> None:
     holder[leaf] = value
 
 
-def without_keywords(module: nn.Module) -> nn.Module:
-    """`module`, or else one with the same tensors, in which a name such as `in` is `in_`. FX cannot write the first."""
-    children = {name: None if child is None else without_keywords(child) for name, child in module._modules.items()}
-    names = (*children, *module._parameters.keys(), *module._buffers.keys())
-    if not any(map(keyword.iskeyword, names)) and all(module._modules[name] is children[name] for name in children):
+def with_writable_names(module: nn.Module) -> nn.Module:
+    """`module`, or else one with the same tensors, under names that FX can write into code: `in_` for `in`."""
+    children = {name: None if child is None else with_writable_names(child) for name, child in module._modules.items()}
+    attributes = (name for name, value in vars(module).items() if isinstance(value, Tensor))
+    names = (*children, *module._parameters.keys(), *module._buffers.keys(), *attributes)
+    if all(map(_is_writable, names)) and all(module._modules[name] is children[name] for name in children):
         return module
-    renamed = nn.Module()
-    vars(renamed).update(_parameters=_Renamed(module._parameters), _buffers=_Renamed(module._buffers))
+    renamed, taken = nn.Module(), set(names)
+    vars(renamed).update(_parameters=_Renamed(module._parameters, taken), _buffers=_Renamed(module._buffers, taken))
     vars(renamed).update(
-        _modules=dict(_Renamed(children)), _non_persistent_buffers_set=module._non_persistent_buffers_set
+        _modules=dict(_Renamed(children, taken)), _non_persistent_buffers_set=module._non_persistent_buffers_set
     )
     return renamed
+
+
+def _is_writable(name: str) -> bool:
+    """FX puts a name that is no identifier between double quotes, and escapes nothing."""
+    return name.isprintable() and not keyword.iskeyword(name) and not {'"', "'", "\\"} & set(name)
 
 
 class _Renamed(dict[str, object]):
     """Writes go to the original too, since a tracer swaps tensors in by name."""
 
-    def __init__(self, original: dict[str, Any]) -> None:
-        self._original, self._names = original, {name + "_" * keyword.iskeyword(name): name for name in original}
+    def __init__(self, original: dict[str, Any], taken: set[str]) -> None:
+        self._original, self._names = original, {}
+        for old in original:
+            new = old if _is_writable(old) else re.sub(r"\W", "_", old)
+            while not _is_writable(old) and new in taken:
+                new += "_"
+            taken.add(new)
+            self._names[new] = old
         super().__init__({new: original[old] for new, old in self._names.items()})
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -159,11 +170,6 @@ def training_flags(model: nn.Module) -> list[bool]:
     return [module.training for module in model.modules()]
 
 
-def own_values(module: nn.Module) -> list[Any]:
-    """The attributes and buffers of `module` itself."""
-    return [*vars(module).values(), *module._buffers.values()]
-
-
 def is_batch_norm(module: nn.Module) -> bool:
     """Whether `module` is one of PyTorch's own batch or instance norms."""
     return isinstance(module, nn.modules.batchnorm._NormBase) and type(module).__module__.startswith("torch.nn")
@@ -199,5 +205,9 @@ class Delegate(nn.Module):
     def _named_members(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         return ((name, self._readable(tensor)) for name, tensor in super()._named_members(*args, **kwargs))
 
+    def _before_loading(self, state: Mapping[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._before_loading(*args[:2])
         self._owner()._load_from_state_dict(*args, **kwargs)

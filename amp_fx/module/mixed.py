@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -92,6 +92,8 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write `graph` as Python source, with what it reads."""
+        if modules.with_writable_names(self._owner()) is not self._owner():
+            raise AmpFxError('to_folder would write a name of this model as code. Use export(..., format="python").')
         graphs.write_folder(fx.GraphModule(self, graphs.copy_of(self.graph)), Path(folder), module_name)
 
     def delete_all_unused_submodules(self) -> None:
@@ -136,8 +138,13 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
         state.update({name: self._readable(value) for name, value in state.items() if isinstance(value, Tensor)})
         return state
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._change(lambda: self._owner().load_state_dict(*args, **kwargs))
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._before_loading(state_dict, "")
+        return self._change(lambda: self._owner().load_state_dict(state_dict, *args, **kwargs))
+
+    def _before_loading(self, state: Mapping[str, Any], prefix: str) -> None:
+        if (frozen := self._amp_fx.frozen) is not None and frozen.widen_unfit(state, prefix):
+            self._amp_fx.forget_graphs()
 
     @functools.partial(dispatcher.untraced, callees=False)
     def __getattr__(self, name: str) -> Any:

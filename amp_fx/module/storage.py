@@ -55,7 +55,11 @@ def session_from(state: dict[str, Any], model: torch.nn.Module) -> Session:
     session = Session(
         model, settings, state["method"], example, state["frozen"] and FrozenWeights(model, *state["frozen"])
     )
-    session.edit = state["edit"] and View(_graph(state["edit"][0]), *state["edit"][1:]).adopted()
+    if session.frozen is not None:
+        session.frozen.own_memory()
+    if state["edit"]:
+        edit = View(_graph(state["edit"][0]), *state["edit"][1:])
+        session.edit = dataclasses.replace(edit, is_loaded=True).adopted()
     return _with_edit_rebased(session) if version == 1 else session
 
 

@@ -34,7 +34,7 @@ from amp_fx.policy import Rule, rules
 from amp_fx.policy.rulebook import Rulebook, override_reason
 from amp_fx.runtime.context import is_cached_by_autocast
 from amp_fx.support import source
-from amp_fx.support.errors import AmpFxError, TracingMismatch, first_line
+from amp_fx.support.errors import AmpFxError, TracingMismatch, first_line, pass_on_interrupt
 
 # These run their subgraphs as eager mode would. Others, such as flex_attention, have rules of their own.
 _TRANSPARENT = {
@@ -109,6 +109,7 @@ class _Planner:
         except AmpFxError:
             raise
         except Exception as error:
+            pass_on_interrupt(error)
             return _opaque(found, given, f"it cannot be opened up ({first_line(error)})")
 
     def _explained(self, decision: Decision, hit: Hit, given: list[Tensor]) -> Decision:
@@ -187,7 +188,14 @@ class _Planner:
         elif name == "autograd_function_apply":  # backward runs outside the call, and may be differentiated
             sites = [replace(site, grad=False), CallSite(site.state.off(), grad=True)]
         plans = [self.plan(list(body.graph.nodes), body, start) for body, start in zip(bodies, sites, strict=True)]
-        return replace(unknown, action=Recurse(tuple(zip(bodies, plans, strict=True))))
+        writes = unknown.writes if any(map(_writes_to_inputs, bodies, plans)) else frozenset()
+        return replace(unknown, action=Recurse(tuple(zip(bodies, plans, strict=True))), writes=writes)
+
+
+def _writes_to_inputs(body: fx.GraphModule, plan: Plan) -> bool:
+    given = set().union(*map(graphs.storages_of, body.graph.find_nodes(op="placeholder")))
+    written = (probe.operands(node)[place] for node, decision in plan.decisions.items() for place in decision.writes)
+    return any(given & graphs.storages_of(node) for node in written)
 
 
 def _opaque(decision: Decision, given: list[Tensor], why: str) -> Decision:

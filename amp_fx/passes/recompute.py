@@ -122,7 +122,7 @@ def run_on_tape(graph: fx.Graph) -> None:
     written, exposed = aliases.written(graph), _exposed(graph)
     casts = {next(iter(node.users)): node for node in marked if _has_one_use_of_a_weight(node, written)}
     with graph.inserting_before(marked[0]):
-        tape = graph.call_function(Tape.start, tuple(dict.fromkeys(cast.args[0] for cast in casts.values())))
+        tape = graph.call_function(Tape.start)
     spared = set(casts.values())
     for node in (call for call in marked if call not in spared):
         function, decided = graphs.as_function(node), marks.in_backward(node)

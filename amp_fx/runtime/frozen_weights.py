@@ -15,10 +15,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, modules, switches, tensors
+from amp_fx.compat import dispatcher, modules, switches, tensors, writes
 from amp_fx.compat.patching import Overlay
 from amp_fx.runtime.weights import TRACED_AS, Originals, Recipe, StandIn, Weight, WeightView
 from amp_fx.support import copies, source, trees
+from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
 
@@ -29,7 +30,7 @@ Value = TypeVar("Value")
 class _Constants:
     inputs: list[object]  # held, so that their ids are not reused
     watched: list[Tensor]  # the weights after a write to which `values` are stale
-    versions: list[int]
+    stamps: list[object]
     values: tuple[list[object], list[object]]  # outside inference mode, and in it, where no cast requires grad
     evaluate: Callable[[], list[object]]
 
@@ -75,11 +76,19 @@ class FrozenWeights:
             for name, holder, key in self._slots
         }
         self._overlays = {WeightView.STORED: Overlay(())}
+        stored = [weight.stored for weight in self._weights.values()]
+        self._plain = [tensor for tensor in stored if tensors.has_plain_memory(tensor)]
+        self._places = writes.places(self._plain)
+        self._memory = [tensor.detach() for tensor in self._plain]  # held, so that no address is used again
 
     # What the model's Python sees
 
     def swapped_in(self, view: WeightView) -> contextlib.AbstractContextManager[object]:
         """A block in which the model has its weights in this view."""
+        if writes.places(self._plain) != self._places:  # stand-ins and constants would keep the old memory
+            with self._turns.take(WeightView.STORED) as turn, self._lock:
+                if turn is WeightView.STORED:
+                    self._refresh()
         return self._blocks[view]
 
     def _overlay(self, view: WeightView) -> Overlay:
@@ -151,7 +160,7 @@ class FrozenWeights:
         with torch.inference_mode(False), torch.no_grad(), dispatcher.without_casting():
             for weight in set(self.by_name.values()):
                 weight.casts = {
-                    dtype: (tensors.version(weight.stored), cast.copy_(weight.stored))
+                    dtype: (writes.stamp(weight.stored), cast.copy_(weight.stored))
                     for dtype, (_, cast) in weight.casts.items()
                 }
             for found in {*self._constants.values(), *self._latest.values()}:
@@ -159,7 +168,7 @@ class FrozenWeights:
                 for old, new in pairs:
                     if not tensors.share_memory(new, old):
                         old.untyped_storage().copy_(new.untyped_storage())
-                found.versions[:] = tensors.versions(found.watched)
+                found.stamps[:] = map(writes.stamp, found.watched)
 
     # Gradients
 
@@ -213,10 +222,15 @@ class FrozenWeights:
         given, found = [*map(inputs.__getitem__, recipe.places)], self._latest.get(recipe)
         if found is None or not all(map(operator.is_, given, found.inputs)):
             found = self._constants.get((recipe, *map(id, given)))  # one graph can serve several layers of one class
-        if found is None or (found.watched and tensors.versions(found.watched) != found.versions):
+        if found is None or (found.watched and [*map(writes.stamp, found.watched)] != found.stamps):
             found = self._made(recipe, inputs, given)
         self._latest[recipe] = found
         return found.values[torch.is_inference_mode_enabled()]
+
+    def forgive_reads(self, recipe: Recipe) -> None:
+        """A compiler's kernels ask for the address of each input, as they would to write to it."""
+        for tensor in filter(tensors.has_plain_memory, self._latest[recipe].watched):
+            writes.forgive(tensor)
 
     def _made(self, recipe: Recipe, inputs: Sequence[object], given: list[object]) -> _Constants:
         if switches.is_recording():
@@ -230,10 +244,10 @@ class FrozenWeights:
             place
             for value, places in zip(made, recipe.sources, strict=True)
             for place in places
-            if not tensors.share_memory(value, stored[place]) and not stored[place].is_inference()
+            if not tensors.share_memory(value, stored[place])
         }
         watched = [stored[place] for place in copied]
-        found = _Constants(given, watched, tensors.versions(watched), values, evaluate)
+        found = _Constants(given, watched, [*map(writes.stamp, watched)], values, evaluate)
         if all(map(self.holds, stored)):  # forward may rebind others at every call
             self._constants[recipe, *map(id, given)] = found
         return found
@@ -274,6 +288,25 @@ class FrozenWeights:
                 if weight.name in names
             }
 
+    def own_memory(self) -> None:
+        """After unpickling. Writes to a file's memory cannot be seen, so whatever has a cast moves out of it."""
+        for weight in self.by_name.values():
+            stored = weight.stored
+            if not weight.is_narrowed and stored.dim() > 1 and writes.is_from_file(stored):
+                stored.data = stored.detach().clone()
+
+    def widen_unfit(self, state: Mapping[str, Tensor], prefix: str) -> bool:
+        """Before `state` is loaded, store in float32 each compact weight that it would not fit. Returns if any."""
+        slots = {name: holder[key] for name, holder, key in modules.tensor_slots(self.model, remove_duplicate=False)}
+        given = {self.rounded(tensor): state[prefix + name] for name, tensor in slots.items() if prefix + name in state}
+        unfit = [weight for weight, new in given.items() if weight and not fits(new, weight.stored.dtype)]
+        if unfit:
+            warn_of_unfit([weight.name for weight in unfit], unfit[0].stored.dtype)
+            with self._turns.take(WeightView.STORED), self._lock, torch.inference_mode(False):
+                self._rounded -= {name for name, tensor in slots.items() if self.rounded(tensor) in unfit}
+                self._replace({weight: weight.stored.to(weight.dtype) for weight in unfit})
+        return bool(unfit)
+
     def separate(self, values: dict[Weight, Tensor], *, narrow: bool) -> None:
         """Stop sharing memory with the original model. Weights that get new `values` need no other copy."""
         values = values | (self._narrowed(skipped=values) if narrow else {})
@@ -297,6 +330,20 @@ class FrozenWeights:
         for _, holder, key in self._slots:
             holder[key] = new.get(id(holder[key]), holder[key])
         self._refresh()
+
+
+def fits(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `weight` can be stored compact: its largest value neither overflows nor is lost."""
+    peak = 0 if weight.is_meta or tensors.is_fake(weight) or weight.dtype == dtype else tensors.peak(weight)
+    return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
+
+
+def warn_of_unfit(names: list[str], dtype: torch.dtype) -> None:
+    """Say that these weights stay in float32."""
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    source.warn(
+        f"compact=True keeps {names[0]!r}{more} in float32: the values do not fit the range of {dtype_name(dtype)}."
+    )
 
 
 def _tracked(value: Value, requires_grad: bool) -> Value:

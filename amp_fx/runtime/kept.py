@@ -1,14 +1,13 @@
 """Tensors that are kept for backward. Autograd does not check what a hook holds for writes, so these do."""
 
-from collections.abc import Iterable, Sequence
-
 import torch
 from torch import Tensor
 
 from amp_fx.compat import tensors
 from amp_fx.support.errors import AmpFxError
 
-_RUNS, _RUN = 4, 8  # in the sample of a weight. Each run is a wait for memory, however long it is.
+_PLACES = 251  # a prime, so that the rows of a matrix start at different places
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _WORTH_A_COPY = 4096  # elements
 _WRITTEN = (
     "A weight or another tensor was written to between forward and backward, and recompute=True needs it as it was. "
@@ -41,74 +40,71 @@ class Kept:
 class KeptExposed(Kept):
     """A kept buffer, argument or result, which batch norm or `.data` can write to unseen."""
 
-    __slots__ = ("_sample",)
+    __slots__ = ("_checksum",)
 
     def __init__(self, tensor: Tensor, hooks: tensors.SavedTensorHooks | None) -> None:
         is_copied = tensor.dim() <= 1 or tensor.numel() <= _WORTH_A_COPY
         super().__init__(tensor.detach().clone() if is_copied else tensor, hooks)
-        self._sample = None if is_copied or hooks else _Sample([self._held])
+        self._checksum = None if is_copied else _Checksum(tensor.detach())
 
     def get(self) -> Tensor:
         value = super().get()
-        if self._sample is not None:
-            self._sample.check(value)
+        if self._checksum is not None and (not self._unpack or self._checksum.is_of(value)):  # a hook may compress it
+            self._checksum.check(value)
         return value
 
 
 class KeptWeight:
     """A weight, which is there anyway. It is held itself too, so that its id is not reused."""
 
-    __slots__ = ("_own", "_sample", "_version", "_weight")
+    __slots__ = ("_checksum", "_own", "_version", "_weight")
 
-    def __init__(self, weight: Tensor, detached: Tensor, sample: "_Sample") -> None:
-        self._own, self._weight, self._version, self._sample = weight, detached, tensors.version(weight), sample
+    def __init__(self, weight: Tensor) -> None:
+        self._own, self._weight, self._version = weight, weight.detach(), tensors.version(weight)
+        self._checksum = _Checksum(self._weight)
 
     def get(self) -> Tensor:
         """The weight, provided that it is as it was."""
         if tensors.version(self._weight) != self._version:
             raise AmpFxError(_WRITTEN)
-        self._sample.check(self._weight)
+        self._checksum.check(self._weight)
         return self._weight
 
 
-class _Sample:
-    """Some values of each weight, to notice writes by `.data` and fused optimizers."""
+class _Checksum:
+    """Sums over all the bits of a tensor, to notice writes by `.data` and fused optimizers."""
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        alike: dict[object, dict[int, Tensor]] = {}
-        for weight in weights:
-            if type(weight) is Tensor and (count := weight.numel()) and 0 not in weight.stride():
-                run = min(count, _RUN)
-                runs = weight.as_strided((_RUNS, run), ((count - run) // (_RUNS - 1), 1))
-                alike.setdefault((weight.device, weight.dtype, run), {})[id(weight)] = runs
-        self._groups = [(views, _bits(views.values())) for views in alike.values()]
-        self._unchanged: dict[int, bool | Tensor] = {}
-        self._compared_in: int | None = None
+    __slots__ = ("_checked_in", "_memory", "_sums")
 
-    def check(self, weight: Tensor) -> None:
-        """Raise if `weight` has changed. All are compared at once, and once in each backward pass."""
-        if (current := tensors.backward_pass()) is None or current != self._compared_in:
-            if not all(view.untyped_storage().nbytes() for views, _ in self._groups for view in views.values()):
-                return  # FSDP has yet to gather some of them again
-            self._compare()
-            self._compared_in = current
-        if isinstance(unchanged := self._unchanged.get(id(weight), True), Tensor):
-            tensors.assert_later(unchanged, _WRITTEN)  # without waiting for the device
-        elif not unchanged:
-            raise AmpFxError(_WRITTEN)
+    def __init__(self, tensor: Tensor) -> None:
+        self._sums, self._memory = _sums(tensor), tensors.storage_id(tensor)
+        self._checked_in: int | None = None
 
-    def _compare(self) -> None:
-        for views, before in self._groups:
-            same = (_bits(views.values()) == before).view(len(views), -1).all(1)
-            self._unchanged.update(zip(views, same.tolist() if same.is_cpu else same, strict=True))
+    def is_of(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is in the memory that was summed."""
+        return tensors.storage_id(tensor) == self._memory
+
+    def check(self, tensor: Tensor) -> None:
+        """Raise if `tensor` has changed: at once on the CPU, and else as the backward pass ends, with no wait now."""
+        if (current := tensors.backward_pass()) is not None and current == self._checked_in:
+            return
+        self._checked_in, sums = current, _sums(tensor)
+        if sums.is_cpu or current is None:
+            _require(torch.equal(sums, self._sums))
+        else:
+            same = (sums == self._sums).all()
+            tensors.after_backward(lambda: _require(bool(same)))
 
 
-def kept_weights(weights: Sequence[Tensor]) -> dict[int, KeptWeight]:
-    """Each weight as it is kept, by id. One sample for all takes less time than one for each."""
-    sample = _Sample(detached := [weight.detach() for weight in weights])
-    return {id(weight): KeptWeight(weight, values, sample) for weight, values in zip(weights, detached, strict=True)}
+def _require(is_unchanged: bool) -> None:
+    if not is_unchanged:
+        raise AmpFxError(_WRITTEN)
 
 
-def _bits(views: Iterable[Tensor]) -> Tensor:
-    """The values of `views` as bytes, in which a NaN equals itself."""
-    return torch.cat(list(views)).view(torch.uint8)
+def _sums(tensor: Tensor) -> Tensor:
+    """Each word goes into the sum for its place, so values that only change places are noticed too."""
+    flat = tensor.view(-1) if tensor.is_contiguous() else tensor.reshape(-1).contiguous()
+    words = flat.view(_WORDS[min(flat.itemsize, 4)])
+    if (whole := words.numel() // _PLACES * _PLACES) == 0:
+        return words.clone()
+    return torch.cat([words[:whole].view(-1, _PLACES).sum(0, dtype=words.dtype), words[whole:]])

@@ -4,14 +4,14 @@ The recipes are looked up by memory, since autograd often saves a view of what a
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from amp_fx.compat import dispatcher, tensors
-from amp_fx.runtime.kept import Kept, KeptExposed, KeptWeight, kept_weights
+from amp_fx.runtime.kept import Kept, KeptExposed, KeptWeight
 
 Function = Callable[..., object]
 
@@ -117,18 +117,18 @@ def _unpack(slot: list[Any]) -> Tensor:
 class Tape:
     """The recipes of one run of a graph."""
 
-    def __init__(self, hooks: tensors.SavedTensorHooks | None, weights: Sequence[Tensor]) -> None:
+    def __init__(self, hooks: tensors.SavedTensorHooks | None) -> None:
         self._hooks = hooks  # the caller's, which get all that is really kept
-        self._recipes: dict[int, tuple[_Recipe, object]] = {}  # by memory, whose id the second keeps from being reused
-        self._weights = kept_weights(weights)
+        self._recipes: dict[int, tuple[_Recipe, Callable[[], object]]] = {}  # by memory, with a weak reference to it
+        self._weights: dict[int, KeptWeight] = {}
         self._exposed: set[int] = set()
 
     @staticmethod
-    def start(*weights: Tensor) -> "Tape | None":
+    def start() -> "Tape | None":
         """A new tape, or None in a checkpoint, which must see the same tensors on its rerun."""
         hooks = tensors.saved_tensor_hooks()
         is_checkpointed = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks, weights)
+        return None if is_checkpointed or not tensors.allows_saved_tensor_hooks() else Tape(hooks)
 
     @staticmethod
     def protect(tape: "Tape | None", source: Tensor) -> None:
@@ -163,7 +163,7 @@ class Tape:
             result, slots = _saving(function, args, kwargs)
             for slot in slots:
                 if tensors.is_in(saved := slot[0], args[place]):
-                    slot[0] = _WeightView(tape._weights[id(weight)], saved)
+                    slot[0] = _WeightView(tape._weight(weight), saved)
                 else:
                     slot[0] = tape._view(saved) or Kept(saved, tape._hooks)
             return result
@@ -188,9 +188,16 @@ class Tape:
 
     def _view(self, tensor: Any) -> _View | None:
         found = self._recipes.get(tensors.storage_id(tensor)) if type(tensor) is Tensor else None
-        if found is None or found[0].version != tensors.version(tensor) or found[0].layout[3] != tensor.dtype:
+        if found is None or found[1]() is None:  # the id may be that of other memory by now
+            return None
+        if found[0].version != tensors.version(tensor) or found[0].layout[3] != tensor.dtype:
             return None
         return _View(found[0], tensor)
+
+    def _weight(self, weight: Tensor) -> KeptWeight:
+        if id(weight) not in self._weights:
+            self._weights[id(weight)] = KeptWeight(weight)
+        return self._weights[id(weight)]
 
     def _held(self, value: object) -> object:
         if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
@@ -200,7 +207,5 @@ class Tape:
         if (view := self._view(value)) is not None:
             return view
         if tensors.is_in_parameter(value):
-            if id(value) not in self._weights:
-                self._weights |= kept_weights([value])
-            return self._weights[id(value)]
+            return self._weight(value)
         return (KeptExposed if id(value) in self._exposed else Kept)(value, self._hooks)

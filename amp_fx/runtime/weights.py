@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, graphs, tensors
+from amp_fx.compat import dispatcher, graphs, tensors, writes
 from amp_fx.compat.dispatcher import Op
 from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError
@@ -42,7 +42,7 @@ class Weight:
     requires_grad: bool
     is_rounded: bool = False  # by compact=True, so that its stored values are the model's own
     needs: set[torch.dtype | None] = field(default_factory=set)  # None stands for its own values
-    casts: dict[torch.dtype, tuple[int, Tensor]] = field(default_factory=dict)  # with the version of `stored`
+    casts: dict[torch.dtype, tuple[object, Tensor]] = field(default_factory=dict)  # with the stamp of `stored`
 
     @property
     def is_narrowed(self) -> bool:
@@ -71,9 +71,10 @@ class Weight:
             return self.stored
         if dtype.itemsize >= self.stored.dtype.itemsize:
             return self.stored.to(dtype)
-        if (kept := self.casts.get(dtype)) is None or kept[0] != tensors.version(self.stored):
+        stamp = writes.stamp(self.stored)
+        if (kept := self.casts.get(dtype)) is None or kept[0] != stamp:
             with torch.inference_mode(False):
-                kept = self.casts[dtype] = tensors.version(self.stored), self.stored.to(dtype)
+                kept = self.casts[dtype] = stamp, self.stored.to(dtype)
         return kept[1]
 
 
