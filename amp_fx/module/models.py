@@ -5,10 +5,10 @@ import types
 from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from amp_fx.compat import graphs, modules, programs
-from amp_fx.passes import regions
+from amp_fx.passes import limits, regions
 from amp_fx.support.errors import ArgumentError
 
 Model = Callable[..., object] | torch.export.ExportedProgram
@@ -76,7 +76,7 @@ def _rebound(function: types.FunctionType, values: dict[str, nn.Module]) -> Call
 def as_module(model: Model) -> tuple[nn.Module, str | None]:
     """The module behind what the user passed, and the name of the method if it was one."""
     if isinstance(model, torch.export.ExportedProgram):
-        return programs.module_of(model), None
+        return _of_program(model), None
     if graphs.has_own_graph(model):
         regions.resolve(model.graph.nodes, regions.CallSite.current())  # raises for unbalanced markers
     if isinstance(model, nn.Module):
@@ -87,3 +87,12 @@ def as_module(model: Model) -> tuple[nn.Module, str | None]:
         got = f"the class {model.__name__}, not an instance" if isinstance(model, type) else f"a {type(model).__name__}"
         raise ArgumentError(f"model must be an nn.Module, a function or an ExportedProgram; got {got}.")
     return Function(model), None
+
+
+def _of_program(program: torch.export.ExportedProgram) -> nn.Module:
+    module = programs.module_of(program)
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            limits.follow_dtypes(inner)
+            inner.recompile()
+    return module

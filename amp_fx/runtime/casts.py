@@ -13,6 +13,7 @@ from amp_fx.compat.patching import patch
 from amp_fx.policy.rules import is_eligible, widest
 from amp_fx.runtime import context
 from amp_fx.support import trees
+from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.trees import Tree
 
 
@@ -41,12 +42,6 @@ def forget_weight_casts() -> None:
     """Stands for the author's `torch.clear_autocast_cache()`."""
     if not torch.compiler.is_dynamo_compiling():
         _clear_caches()
-
-
-@patch("torch:clear_autocast_cache")
-def clearing_ours_too(_original: object) -> Callable[[], None]:
-    """Python between graphs must be able to drop our casts of weights too."""
-    return _clear_caches
 
 
 @dispatcher.untraced
@@ -101,6 +96,28 @@ def promoted_dtype(values: list[object], low: torch.dtype, device: str) -> torch
 def fp32_if_eligible(value: object, device: str) -> torch.dtype | None:
     """The dtype argument for an operator under the `fp32_set_opt_dtype` rule."""
     return torch.float32 if is_eligible(value, device) else None
+
+
+HUGE = 1e37  # a number of this size stands for the largest that its dtype has
+
+
+@_one_node
+def limit_for(number: float, like: Tensor) -> float:
+    """A limit of float32, or a large part of one, as that of the dtype of `like`. A number that fits stays."""
+    own, wide = torch.finfo(like.dtype), torch.finfo(torch.float32)
+    if abs(number) > own.max:
+        return number / wide.max * own.max
+    return max(number, own.tiny) if number == wide.tiny else number
+
+
+@_one_node
+def mask_for(mask: Tensor, like: Tensor) -> Tensor:
+    """`mask`, whose limits of float32 are those of the dtype of `like`."""
+    if like.dtype not in LOW_DTYPES or mask.dtype != torch.float32:
+        return mask
+    most = torch.finfo(like.dtype).max
+    limited = torch.where(mask.isfinite() & (mask.abs() >= HUGE), mask.clamp(-most, most), mask)
+    return limited.to(like.dtype) if mask.dim() == 0 else limited
 
 
 def widened(inputs: Tree, device: str) -> Tree:

@@ -3,12 +3,12 @@
 Their subgraphs run as eager mode runs the originals. Dynamo's own nodes for these are meant for a compiler: the
 first would redraw dropout, and the second would bypass saved-tensor hooks and lose second derivatives.
 
-For a checkpoint that no graph holds, PyTorch restores autocast. That is enough only for the device's own policy, and
+For one that no graph holds, PyTorch restores autocast. That is enough only for the device's own policy, and
 only where the modules would not start calls of their own, as those of an applied model do.
 """
 
 import functools
-import types
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -23,10 +23,12 @@ from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.runtime import context
 
+_RUNS_BACKWARD = ("apply", "apply_boxed")  # the methods of a node that autograd calls
 
-def checkpoints_under_policy() -> AbstractContextManager[object]:
-    """A block in which `torch.utils.checkpoint` stores its function together with the running call."""
-    return context.Together([_plain.applied(), _reentrant.applied()])
+
+def backward_under_policy() -> AbstractContextManager[object]:
+    """A block in which checkpoints and autograd functions store their code together with the running call."""
+    return context.Together([_plain.applied(), _custom.applied()])
 
 
 @patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl|_checkpoint_without_reentrant_generator")
@@ -35,10 +37,24 @@ def _plain(start: Callable[..., object]) -> object:
     return _starting(start)
 
 
-@patch("torch.utils.checkpoint:CheckpointFunction")
-def _reentrant(function: type[torch.autograd.Function]) -> object:
-    """A re-entrant checkpoint must recompute under the policy of its first run."""
-    return types.SimpleNamespace(apply=_starting(function.apply))
+@patch("torch.autograd.function:BackwardCFunction.__init__")
+def _custom(initialise: Callable[[object], None]) -> object:
+    """A custom backward may turn autocast on again, as `custom_bwd` and a re-entrant checkpoint do."""
+
+    @dispatcher.untraced
+    def __init__(node: Any) -> None:
+        initialise(node)
+        if not node._forward_cls.__module__.startswith("amp_fx."):
+            for name in filter(functools.partial(hasattr, node), _RUNS_BACKWARD):
+                vars(node)[name] = _resumable(_weakly(getattr(node, name)))
+
+    return __init__
+
+
+def _weakly(method: Any) -> Callable[..., object]:
+    """A node that held its own method would keep its saved tensors until the garbage is collected."""
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *args: reference()(*args)
 
 
 @functools.cache
@@ -58,7 +74,7 @@ def _resumable(function: Callable[..., object]) -> Callable[..., object]:
         with (
             context.running(replace(like, casts=context.WeightCasts()), State.current()),
             install(),
-            checkpoints_under_policy(),
+            backward_under_policy(),
         ):
             return function(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""DDP and FSDP2 in two gloo processes on loopback, against eager autocast under the same wrapper."""
+"""DDP, FSDP2 and tensor parallelism in two gloo processes on loopback, against eager autocast."""
 
 import copy
 import functools
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from oracle import assert_same, autocast_hits, eager, mlp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import amp_fx
@@ -33,6 +34,12 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
+def tensor_parallel(model):
+    return parallelize_module(
+        model, dist.init_device_mesh("cpu", (2,)), {"1.0": ColwiseParallel(), "1.2": RowwiseParallel()}
+    )
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
@@ -55,6 +62,15 @@ def worker(rank, store):
         (DistributedDataParallel, lambda model: amp_fx.apply(DistributedDataParallel(model), "cpu")),
         (sharded, lambda model: sharded(amp_fx.apply(model, "cpu"))),
         (sharded, lambda model: amp_fx.apply(sharded(model), "cpu")),
+        (tensor_parallel, lambda model: amp_fx.transform(tensor_parallel(model), "cpu")),
+        (
+            tensor_parallel,
+            lambda model: amp_fx.transform(tensor_parallel(model), "cpu", example_inputs=torch.ones(4, 8)),
+        ),
+        (tensor_parallel, lambda model: tensor_parallel(amp_fx.transform(model, "cpu"))),
+        (tensor_parallel, lambda model: amp_fx.apply(tensor_parallel(model), "cpu")),
+        (tensor_parallel, lambda model: tensor_parallel(amp_fx.apply(model, "cpu"))),
+        (tensor_parallel, lambda model: apply(tensor_parallel(model))),
     ]
     for wrap, ours in orders + with_no_graph:
         torch.manual_seed(0)
@@ -64,5 +80,5 @@ def worker(rank, store):
     dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp_in_either_order(tmp_path):
+def test_each_kind_of_parallelism_in_either_order(tmp_path):
     torch.multiprocessing.spawn(worker, args=(tmp_path / "store",), nprocs=2)
