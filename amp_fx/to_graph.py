@@ -6,8 +6,8 @@ import torch
 from torch import fx, nn
 
 from amp_fx.compat import graphs, tensors
-from amp_fx.export import bindings, gradients, plain, portable, tracing
-from amp_fx.export.tracing import Shapes
+from amp_fx.export import bindings, gradients, modes, plain, portable, tracing
+from amp_fx.export.tracer import Shapes
 from amp_fx.passes import marks
 from amp_fx.report.steps import row_of
 from amp_fx.support.batches import Inputs, Keywords
@@ -45,7 +45,7 @@ def to_graph(
     gradients.refuse_wrong_gradients(module.graph, trace)
     portable.round_with_torch(module.graph)
     portable.anchor_to_inputs(module)
-    portable.check_modes(module, trace.source.settings)
+    modes.add_checks(module, trace.modes, trace.source.settings, is_traced_again=True)
     _complete_meta(module, trace.source.model)
     bindings.use_in(module)
     return module

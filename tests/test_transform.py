@@ -49,7 +49,8 @@ def test_the_graph_stands_alone_with_keywords_containers_and_output_classes():
     model, inputs = bert()
     mixed = transform(model.eval(), kwargs=inputs)
     mixed.graph.lint()
-    assert [node.target for node in mixed.graph.find_nodes(op="placeholder")] == list(inputs)
+    names = [node.target for node in mixed.graph.find_nodes(op="placeholder")]
+    assert names == list(inspect.signature(model.forward).parameters)[: len(names)] and set(inputs) <= set(names)
     result, reference = fx.GraphModule(mixed, mixed.graph)(**inputs), eager(model)(**inputs)
     assert type(result) is type(reference) is type(mixed(**inputs))
     assert_same(result, reference)

@@ -2,18 +2,23 @@
 
 import contextlib
 import inspect
+import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from amp_fx.compat import graphs, patching, tensors, tracers
 from amp_fx.compat.patching import patch
 
 _INFERENCE = "a block under inference_mode"
+_ABOUT_HISTORY = [getattr(torch.Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")]
+_PASSING_ON = ("__bool__", "__torch_function__", "handle_torch_function")
 
 
 class Tracer(Protocol):
@@ -26,7 +31,9 @@ class Tracer(Protocol):
 
 def is_tracing() -> bool:
     """Whether `torch.export` is running this thread's code."""
-    return torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
+    is_here = torch._C._dispatch_tls_is_dispatch_key_included  # the modes themselves are global
+    has_mode = torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return has_mode and is_here(torch._C.DispatchKey.PreDispatch)
 
 
 def tracer() -> Tracer:
@@ -50,6 +57,7 @@ class Gradients:
     """What the traced code asks of autograd, and the tracer does not record."""
 
     lost: list[str] = field(default_factory=list)  # in words
+    is_asked_about: bool = False  # the model has looked at whether a tensor has a history
     outside: dict[int, torch.Tensor] = field(default_factory=dict)  # tensors that the tracer detaches, by id
 
     def attached(self, constant: torch.Tensor) -> torch.Tensor:
@@ -74,6 +82,10 @@ def watching_gradients() -> Iterator[Gradients]:
             if not torch.compiler.is_dynamo_compiling():  # as it is for the branches of `cond`
                 if function is torch.Tensor.register_hook:
                     note("a gradient hook")
+                elif function in _ABOUT_HISTORY:
+                    seen.is_asked_about |= _is_called_by_model(sys._getframe(1))
+                elif function == torch.Tensor.data.__set__ and is_tracing():  # type: ignore[attr-defined]
+                    raise NotImplementedError("it assigns to `.data`, which a graph would not do")
                 elif torch.is_inference_mode_enabled() and _INFERENCE not in seen.lost:
                     seen.lost.append(_INFERENCE)
                 given = tensors.tensors_in((args, kwargs)) if is_tracing() else ()
@@ -84,10 +96,39 @@ def watching_gradients() -> Iterator[Gradients]:
 
     def applied(function: type) -> None:
         is_hook = function is torch.nn.modules._functions.BackwardHookFunction
+        if function.__name__.startswith("GeneratedBackwardFor_"):  # a custom operator's, which the graph calls too
+            return
         note("a backward hook" if is_hook else f"the custom backward of {function.__name__}")
 
     with tracers.watching_autograd_functions(applied), Watcher():
         yield seen
+
+
+@contextlib.contextmanager
+def watching_conditions() -> Iterator[list[tuple[torch.SymBool, bool]]]:
+    """Each condition on sizes that the model's own code tests, with its outcome. Not all leave a guard behind."""
+    found: list[tuple[torch.SymBool, bool]] = []
+    with _tested.applied(found):
+        yield found
+
+
+@patch("torch:SymBool.__bool__")
+def _tested(test: Callable[[torch.SymBool], bool], found: list[tuple[torch.SymBool, bool]]) -> object:
+    """The tracer takes each size to be at least 2, and does not note what it has concluded from that."""
+
+    def noted(condition: torch.SymBool) -> bool:
+        outcome = test(condition)
+        if is_tracing() and _is_called_by_model(sys._getframe(1)):
+            found.append((condition, outcome))
+        return outcome
+
+    return noted
+
+
+def _is_called_by_model(frame: types.FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_name in _PASSING_ON:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "amp_fx")
 
 
 def is_caller() -> bool:
@@ -145,3 +186,30 @@ def on_tracing_path() -> contextlib.AbstractContextManager[None]:
 def _is_compiling(_original: bool) -> bool:
     """An exported graph is compared with the path that it took."""
     return True
+
+
+def export(
+    module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], shapes: Any
+) -> ExportedProgram:
+    """`torch.export.export`, with less effect on other threads. Buffers that are assigned to are left to the caller."""
+    with _same_onednn.applied(), _no_buffer_hook.applied():
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+
+@patch("torch.export._trace:_ignore_backend_decomps|")
+def _same_onednn(original: Callable[[], contextlib.AbstractContextManager[None]]) -> object:
+    """oneDNN would be off in all threads, whose kernels would then round otherwise."""
+
+    @contextlib.contextmanager
+    def without_other_backends() -> Iterator[None]:
+        enabled = torch._C._get_mkldnn_enabled()
+        with original(), onednn(enabled):
+            yield
+
+    return without_other_backends
+
+
+@patch("torch.export._trace:register_buffer_assignment_hook|")
+def _no_buffer_hook(_original: object) -> object:
+    """It sees only the buffers of the root, and fails on one that is new."""
+    return lambda *args: types.SimpleNamespace(remove=lambda: None)

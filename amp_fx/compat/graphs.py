@@ -31,6 +31,7 @@ TRACER_KEYS = {
     "seq_nr", "tensor_dict", "tensor_meta", "unbacked_bindings", "val",
 }  # fmt: skip
 
+CHECK = "amp_check"  # starts the name of each node of a check. Names outlive metadata, in pickles and in copies
 # Keys of `node.meta` that are set while Dynamo traces.
 OUTCOME = "amp_fx.outcome"  # of a condition that a guard has decided
 DECIDES = "amp_fx.decides"  # on all that such a condition is computed from
@@ -57,6 +58,11 @@ def is_in_place(node: fx.Node) -> bool:
     return isinstance(node.target, dispatcher.Op) and node.target._schema.is_mutable
 
 
+def draws(node: fx.Node) -> bool:
+    """Whether `node` is an operator that may draw random numbers."""
+    return isinstance(node.target, dispatcher.Op) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
 def base_of(tensor: fx.Proxy) -> fx.Proxy:
     """A node for what `tensor` is a view of, which is None unless it is one."""
     return tensor._base
@@ -76,7 +82,11 @@ def drop_metadata_assertions(nodes: Iterable[fx.Node]) -> None:
     """Erase the checks by which an exported graph pins the dtypes that it was traced with."""
     for node in list(nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            checked = node.all_input_nodes
             node.graph.erase_node(node)
+            while checked and not checked[0].users and checked[0].name.startswith(CHECK):
+                probe, checked = checked[0], checked[0].all_input_nodes
+                probe.graph.erase_node(probe)
 
 
 def higher_order_name(node: fx.Node) -> str | None:
@@ -97,7 +107,7 @@ def subgraphs(node: fx.Node, owner: torch.nn.Module) -> list[fx.GraphModule]:
     return [target for target in found if isinstance(target, fx.GraphModule)]
 
 
-def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+def all_nodes(module: torch.nn.Module) -> list[fx.Node]:
     """The nodes of `module` and of its subgraphs."""
     return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
 

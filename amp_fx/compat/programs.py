@@ -3,18 +3,23 @@
 import collections
 import contextlib
 import logging
-import operator
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
-from amp_fx.compat import graphs, sizes, tensors
+from amp_fx.compat import dispatcher, graphs, sizes, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.compat.patching import patch
 
-AT_LEAST_TWO = "amp_fx.at_least_two"  # the key under which such a check has its message
+if TYPE_CHECKING:
+    import sympy
+
+# For TorchScript, which knows neither `operator.is_` nor `== None`.
+UNWRAP_OPTIONAL, IS, IS_NOT = (getattr(torch.ops.aten, name) for name in ("_unwrap_optional", "__is__", "__isnot__"))
+SIZE_LIMIT = "amp_fx.size_limit"  # the key under which a check of ours on sizes has its message
 
 
 def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
@@ -33,15 +38,26 @@ def module_of(program: torch.export.ExportedProgram) -> fx.GraphModule:
 
 def is_in_training_mode(node: fx.Node) -> bool:
     """Whether `node` drops values or updates statistics, as it would not after `eval()`."""
-    if not isinstance(node.target, Op):
-        return False
-    names = (argument.name for argument in node.target._schema.arguments)
-    named = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return bool(
-        named.get("dropout_p")
-        or (named.get("train") and named.get("p", 1))
-        or (named.get("training") and named.get("running_mean"))
-    )
+    named = _arguments(node)
+    return bool(named.get("dropout_p") or (has_training_mode(node) and (named.get("train") or named.get("training"))))
+
+
+def has_training_mode(node: fx.Node) -> bool:
+    """Whether `node` has a flag that `train()` and `eval()` set, and that changes what it does."""
+    named = _arguments(node)
+    if "running_mean" in named:
+        return named["running_mean"] is not None
+    return bool({"train", "training"} & named.keys() and named.get("p", named.get("dropout", 1)))
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    """Whether `node` is a dropout with a probability of zero."""
+    return "train" in (named := _arguments(node)) and named.get("p") == 0
+
+
+def _arguments(node: fx.Node) -> dict[str, object]:
+    names = dispatcher.argument_names(node.target) if isinstance(node.target, Op) else ()
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
 def argument_names(unlifted: fx.GraphModule) -> list[str]:
@@ -75,9 +91,33 @@ def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -
     node: Any = getattr(size, "node", None)
     if sizes.fixed_number(size) is None and (symbol := node.expr) in program.range_constraints:
         known = program.range_constraints[symbol]
-        program.range_constraints[symbol] = node.shape_env.var_to_range[symbol] = type(known)(
-            min(known.lower, 2), known.upper
-        )
+        program.range_constraints[symbol] = wider = type(known)(min(known.lower, 2), known.upper)
+        if symbol.is_Symbol:
+            node.shape_env.var_to_range[symbol] = wider
+
+
+def allow_inputs(program: torch.export.ExportedProgram, named: dict[str, object]) -> None:
+    """Drop the conditions that would refuse these arguments, for which the program has been found to hold."""
+    scope = {"L": named, "math": math, "torch": torch}
+    program._guards_code[:] = [condition for condition in program._guards_code if eval(condition, scope)]
+
+
+@contextlib.contextmanager
+def text_kept_out_of_code(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """A block in which `program` lacks its example, if a string in that would end the quotes of PyTorch's checks.
+
+    Without an example, the arguments are checked by hooks, and no code is generated for that.
+    """
+    example = program.example_inputs
+    parts = (
+        part for path, leaf in tensors.tree_flatten_with_path(example)[0] for part in (*tensors.key_names(path), leaf)
+    )
+    if any(isinstance(part, str) and '"' in repr(part) for part in parts):
+        program.example_inputs = None
+    try:
+        yield
+    finally:
+        program.example_inputs = example
 
 
 def drop_unread_weights(program: torch.export.ExportedProgram) -> None:
@@ -109,13 +149,66 @@ def takes(node: fx.Node, name: str) -> bool:
     return any(argument.name == name and argument.kwarg_only for argument in arguments)
 
 
-def require_at_least_two(program: torch.export.ExportedProgram, given: fx.Node, dim: int) -> None:
-    """Add a check on a dynamic size, which the program's own range for it would let pass."""
-    size, message = graphs.value_of(given).shape[dim], f"{given.name} must have size at least 2 in dimension {dim}"
-    found = _prepend(program, given, torch.ops.aten.sym_size.int, (given, dim), size)
-    holds = _prepend(program, found, operator.ge, (found, 2), size >= 2)
-    _prepend(program, holds, torch.ops.aten._assert_scalar.default, (holds, message), None).meta[AT_LEAST_TWO] = message
+def require(program: torch.export.ExportedProgram, condition: "sympy.Basic", message: str) -> None:
+    """Add a check on dynamic sizes, which the program's own ranges for them would let pass."""
+    graph, before = program.graph, set(program.graph.nodes)
+    tracer, known = fx.proxy.GraphAppendingTracer(graph), {}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for symbol, ((index, dim), *_) in dynamic_sizes(program).items():
+            if symbol in condition.free_symbols:
+                size = graph.call_function(torch.ops.aten.sym_size.int, (user_inputs(program)[index], dim))
+                known[symbol] = tracer.proxy(size)
+        holds = sizes.computed(condition, known).node
+        check = graph.call_function(torch.ops.aten._assert_scalar.default, (holds, message))
+    for node in graph.nodes:
+        if node not in before:
+            node.meta["val"] = None if node is check else node.target(*graphs.values_in(node.args))
+    check.meta[SIZE_LIMIT] = message
     program.graph_module.recompile()
+
+
+def dynamic_sizes(program: torch.export.ExportedProgram) -> "dict[sympy.Expr, list[tuple[int, int]]]":
+    """Each size that can vary, with the inputs and dimensions that have it."""
+    places: dict[sympy.Expr, list[tuple[int, int]]] = {}
+    for index, node in enumerate(user_inputs(program)):
+        for dim, size in enumerate(getattr(graphs.value_of(node), "shape", ())):
+            if sizes.fixed_number(size) is None:
+                places.setdefault(size.node.expr, []).append((index, dim))
+    return places
+
+
+def require_uncast(program: torch.export.ExportedProgram, dtype: torch.dtype) -> None:
+    """Add a check that no autocast block around the call would cast a tensor of this dtype."""
+    inputs = program.graph.find_nodes(op="placeholder")
+    like = next(tensor for node in inputs for tensor in graphs.tensors_of(node))
+    with tensors.fake_mode_of(like):
+        value = like.detach().new_empty(1, dtype=dtype)
+    probe = _prepend(program, inputs[-1], torch.ops.aten.empty.memory_format, ([1],), value, graphs.CHECK)
+    probe.kwargs = {"dtype": dtype, "device": like.device}
+    cast = _prepend(program, probe, torch.ops.aten.prelu.default, (probe, probe), value, graphs.CHECK)
+    _prepend(program, cast, torch.ops.aten._assert_tensor_metadata.default, (cast,), None).kwargs = {"dtype": dtype}
+    program.graph_module.recompile()
+
+
+def drop_text_outputs(program: torch.export.ExportedProgram) -> None:
+    """Return None for each string, which neither a pt2 file nor an ONNX file can give."""
+    output = program.graph.output_node()
+    output.args = (tuple(None if isinstance(leaf, str) else leaf for leaf in output.args[0]),)  # type: ignore[union-attr]
+    for spec in program.graph_signature.output_specs:
+        if isinstance(getattr(spec.arg, "value", None), str):
+            spec.arg.value = None  # type: ignore[union-attr]
+    program.graph_module.recompile()
+
+
+def detach_outputs(program: torch.export.ExportedProgram) -> None:
+    """Let no gradient flow back from the results."""
+    output = program.graph.output_node()
+    with following_outputs(program), program.graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            if isinstance(value := graphs.value_of(node), torch.Tensor):
+                detached = program.graph.call_function(torch.ops.aten.detach.default, (node,))
+                detached.meta["val"] = value
+                output.replace_input_with(node, detached)
 
 
 def require_dtypes(program: torch.export.ExportedProgram) -> None:
@@ -128,10 +221,15 @@ def require_dtypes(program: torch.export.ExportedProgram) -> None:
 
 
 def _prepend(
-    program: torch.export.ExportedProgram, after: fx.Node, target: Any, args: tuple[Any, ...], value: object
+    program: torch.export.ExportedProgram,
+    after: fx.Node,
+    target: Any,
+    args: tuple[Any, ...],
+    value: object,
+    name: str | None = None,
 ) -> fx.Node:
     with program.graph.inserting_after(max(after, *program.graph.find_nodes(op="placeholder"))):
-        node = program.graph.call_function(target, args)
+        node = program.graph.create_node("call_function", target, args, name=name)
     node.meta["val"] = value
     return node
 

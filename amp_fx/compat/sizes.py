@@ -20,12 +20,20 @@ def is_known(value: object) -> bool:
     return isinstance(value, torch.SymInt | torch.SymBool) and value.node.hint is not None
 
 
+def is_from_data(value: object) -> bool:
+    """Whether `value` is a symbolic number that has been read from a tensor."""
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and value.node.hint is None
+
+
 def limits(size: Size) -> tuple[int | None, int | None]:
     """The least and the greatest value that a traced graph holds for, where the model has set one."""
     if (fixed := fixed_number(size)) is not None:
         return fixed, fixed
     node: Any = size.node  # type: ignore[union-attr]
+    ranges = node.shape_env.var_to_range
     bounds = node.shape_env.bound_sympy(node.expr)
+    if not node.expr.is_Symbol and all(ranges[symbol].lower <= 2 for symbol in node.expr.free_symbols):
+        bounds = type(bounds)(0, bounds.upper)  # its least value follows only from taking each symbol to be at least 2
     return int(bounds.lower) if bounds.lower > 2 else None, int(bounds.upper) if bounds.upper < _INDEX_LIMIT else None
 
 
@@ -37,11 +45,22 @@ def depends_on_data(error: Exception) -> bool:
     return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
 
 
+def computed(expression: Any, values: dict[Any, Any]) -> Any:
+    """Nodes that compute a symbolic `expression` from the proxies of its symbols, and that can be traced again."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    class WithoutMath(PythonReferenceAnalysis):
+        floor = floor_to_int = staticmethod(lambda number, *_: torch.sym_int(number // 1))
+        ceil = ceil_to_int = staticmethod(lambda number, *_: torch.sym_int(-(-number // 1)))
+        trunc = trunc_to_int = staticmethod(lambda number, *_: torch.sym_int(number))
+
+    return sympy_interp(WithoutMath, values, expression)
+
+
 def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) -> Iterator[tuple[object, str]]:
     """Each condition as a node, and in words. A size comes as a node, as traced, and with its input and place."""
     import sympy
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     values: dict[Any, Any] = {}  # the node for each symbol
     words: dict[Any, Any] = {}
@@ -70,17 +89,14 @@ def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) ->
     if not values:
         return
 
-    def computed(expression: Any) -> object:
-        return sympy_interp(PythonReferenceAnalysis, values, expression)
-
     for given, expression, name, dim in others:
         if expression.free_symbols <= values.keys():
             yield (
-                given == computed(expression),
+                given == computed(expression, values),
                 f"{name} must have size {expression.xreplace(words)} in dimension {dim}",
             )
     env = node.shape_env
     for guard in dict.fromkeys(env.simplify(guard.expr) for guard in env.guards):
         is_about_inputs = guard.free_symbols and guard.free_symbols <= values.keys()
         if is_about_inputs and env._maybe_evaluate_static(guard) is None:
-            yield computed(guard), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"
+            yield computed(guard, values), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"

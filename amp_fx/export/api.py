@@ -8,7 +8,8 @@ from pathlib import Path
 from torch import nn
 
 from amp_fx.export import onnx_file, python_folder, self_check, torch_files, tracing
-from amp_fx.export.tracing import Shapes, Trace
+from amp_fx.export.tracer import Shapes
+from amp_fx.export.tracing import Trace
 from amp_fx.support import atomic
 from amp_fx.support.batches import Inputs, Keywords
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion

@@ -152,11 +152,19 @@ def _assertion(node: fx.Node) -> str | None:
     return f"{node.args[0]!r} is True or {_call('torch._assert', node.args, node.kwargs)}"
 
 
-def _autocast_query(node: Any) -> str | None:
-    """A query that is skipped with autocast off, since parsing a device's name is slow."""
-    if not checks.is_check(node) or node.args not in (("cpu",), ("cuda",)):
+def _probing(node: Any) -> str | None:
+    """A step of the check for autocast, which is skipped while that is off."""
+    is_last = node.target is getattr and getattr(node.args[0], "target", None) is torch.prelu
+    is_first = node.target == "new_empty" and any(user.target is torch.prelu for user in node.users)
+    value = graphs.value_of(node.args[0])
+    if not checks.is_check(node) or not (is_first or is_last or node.target is torch.prelu):
         return None
-    return f"{state.SOURCE_OF_ANY_AUTOCAST} and torch.{node.target.__name__}({node.args[0]!r})"
+    if is_last:
+        return f"{value.dtype!r} if {node.args[0]!r} is None else {node.args[0]!r}.dtype"
+    if not is_first:
+        return f"None if {node.args[0]!r} is None else {_call('torch.prelu', node.args, {})}"
+    is_off = f"not ({state.SOURCE_OF_ANY_AUTOCAST} or amp_is_traced or {node.args[0]!r}.is_mps)"
+    return f"None if {is_off} else {_call(f'{node.args[0]!r}.new_empty', node.args[1:], node.kwargs)}"
 
 
 class _Spelling(NamedTuple):
@@ -192,6 +200,5 @@ _SPELLINGS: dict[object, _Spelling] = {
     "dim": _Spelling(lambda node: f"{node.args[0]!r}.ndim"),
     "size": _Spelling(_size),
     graphs.ASSERT: _Spelling(_assertion, needs_tensor=False),
-    torch.get_autocast_dtype: _Spelling(_autocast_query, needs_tensor=False),
-    torch.is_autocast_enabled: _Spelling(_autocast_query, needs_tensor=False),
+    **dict.fromkeys(("new_empty", torch.prelu, getattr), _Spelling(_probing)),
 }

@@ -95,14 +95,18 @@ class Decoding:
     def example(self, past: int, new: int) -> Batch:
         """The example at these lengths, with its cache as pairs."""
         named: dict[str, Any] = dict(self.named)
-        named[self.name] = tuple(tuple(_resized(tensor, -2, past) for tensor in pair) for pair in pairs_of(self.like))
-        named |= {name: _resized(named[name], min(named[name].dim() - 1, 1), new) for name in self.per_token}
+        named[self.name] = tuple(tuple(resized(tensor, -2, past) for tensor in pair) for pair in pairs_of(self.like))
+        named |= {name: resized(named[name], min(named[name].dim() - 1, 1), new) for name in self.per_token}
         if isinstance(mask := named.get(self.mask), Tensor) and mask.dim() == 2 and mask.shape[1] != past + new:
             named[self.mask] = mask.new_ones(len(mask), past + new)
         values = list(named.values())
         return Batch(
             tuple(values[: self._count]), dict(zip(self._names[self._count :], values[self._count :], strict=True))
         )
+
+    def by_name(self, batch: Batch) -> dict[str, object]:
+        """The arguments of such an example."""
+        return dict(zip(self._names, (*batch.args, *batch.kwargs.values()), strict=True))
 
     def with_cache(self, batch: Batch) -> Batch:
         """`batch` as the model takes it, with a cache in place of its pairs."""
@@ -114,7 +118,8 @@ class Decoding:
         )
 
 
-def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
+def resized(tensor: Tensor, dim: int, size: int) -> Tensor:
+    """`tensor`, cut or repeated to this size."""
     if not tensor.shape[dim]:
         tensor = tensor.sum(dim, keepdim=True)
     return tensor.detach().index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])

@@ -5,7 +5,6 @@
 3. Where the trace has lost part of the backward pass, a call that would record one raises.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -58,7 +57,12 @@ def share_casts_of_leaves_alone(graph: fx.Graph) -> None:
     for cast in list(graph.nodes):
         conversion = marks.conversion_of(cast)
         uses = [(user, place) for user in cast.users for place, argument in enumerate(user.args) if argument is cast]
-        if not conversion or not conversion.is_cached or len(uses) < 2 or not _is_argument(cast.all_input_nodes[0]):
+        if (
+            not conversion
+            or not conversion.is_cached
+            or len(uses) < 2
+            or not checks.is_argument(cast.all_input_nodes[0])
+        ):
             continue
         with graph.inserting_before(cast):
             given: Any = fx.Proxy(cast.all_input_nodes[0], fx.proxy.GraphAppendingTracer(graph))
@@ -75,12 +79,6 @@ def share_casts_of_leaves_alone(graph: fx.Graph) -> None:
             graph.erase_node(cast)
 
 
-def _is_argument(node: fx.Node) -> bool:
-    while node.target in (operator.getitem, getattr):
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder"
-
-
 def refuse_wrong_gradients(graph: fx.Graph, trace: Trace) -> None:
     """Add a check on each tensor from which a wrong gradient could start."""
     if trace.keeps_grad and not trace.gradients.lost:
@@ -93,14 +91,7 @@ def refuse_wrong_gradients(graph: fx.Graph, trace: Trace) -> None:
     checker = checks.Checker(graph)
     for node in list(graph.nodes):
         value = graphs.value_of(node)
-        is_input = (_is_argument(node) and not checks.is_check(node)) or (node.op == "get_attr" and trace.keeps_grad)
+        is_input = checks.is_argument(node) or (node.op == "get_attr" and trace.keeps_grad)
         if is_input and isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-            first_call = next(later for later in graph.nodes if later.op != "placeholder" and not _is_read(later))
-            with graph.inserting_before(first_call):
-                if node > first_call:
-                    first_call.prepend(node)
+            with graph.inserting_before(checks.first_call(graph, [node])):
                 checker.require(checker.call(aten.alias.default, checker.proxy(node)).grad_fn == None, message)  # noqa: E711
-
-
-def _is_read(node: fx.Node) -> bool:
-    return node.op == "get_attr" or checks.is_check(node) or _is_argument(node)

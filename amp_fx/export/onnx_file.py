@@ -1,7 +1,6 @@
 """ONNX, through PyTorch's exporter."""
 
 import importlib.util
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy
 import torch
-from torch import Tensor
 
 from amp_fx.compat import graphs, programs, sizes, tensors
+from amp_fx.export import onnx_names
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import one_dtype
 from amp_fx.support import source
@@ -42,14 +41,15 @@ def write(trace: Trace, path: Path) -> None:
     with programs.following_outputs(program):  # only now, since this changes bits that the tracing has compared
         one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
     programs.drop_provenance(program)
+    programs.drop_text_outputs(program)
     _warn_of_size_limits(program)
     opset = _BFLOAT16_OPSET if _has_bfloat16(program) else None
-    with warnings.catch_warnings(action="ignore"), programs.quiet_logs():
+    with warnings.catch_warnings(action="ignore"), programs.quiet_logs(), programs.text_kept_out_of_code(program):
         exported = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert exported is not None
     for node in exported.model.graph:
         node.metadata_props.clear()  # the source of each node, which can outweigh a small model
-    _rename(exported.model.graph, trace)
+    onnx_names.rename(exported.model.graph, trace)
     exported.save(path)
     onnx.checker.check_model(path, full_check=True)
 
@@ -99,79 +99,10 @@ def _array(tensor: torch.Tensor) -> numpy.ndarray:
 
 
 def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:
-    limits = [node.meta[programs.AT_LEAST_TWO] for node in program.graph.nodes if programs.AT_LEAST_TWO in node.meta]
+    limits = [node.meta[programs.SIZE_LIMIT] for node in program.graph.nodes if programs.SIZE_LIMIT in node.meta]
     for node in programs.user_inputs(program):
         for dim, (least, most) in enumerate(map(sizes.limits, getattr(graphs.value_of(node), "shape", ()))):
             bounds = [(words, bound) for words, bound in (("least", least), ("most", most)) if bound and least != most]
             limits += [f"{node.name} must have size at {words} {bound} in dimension {dim}" for words, bound in bounds]
     if limits:
         source.warn(f"The file holds only for some sizes, which ONNX cannot check: {'; '.join(limits)}.")
-
-
-# The model's own names for the inputs, outputs and axes. Those of a cache are optimum's.
-
-
-if TYPE_CHECKING:
-    import onnx_ir
-
-_CACHE_NAMES = ("cache", "past_key_values")
-_KINDS = ("key", "value")
-
-
-def _rename(graph: "onnx_ir.Graph", trace: Trace) -> None:
-    """Change the names in the ONNX `graph` that was made from `trace`."""
-    program = trace.exported
-    args, kwargs = program.example_inputs
-    given = dict(zip((*trace.argument_names[: len(args)], *kwargs), (*args, *kwargs.values()), strict=True))
-    leaves = tensors.tree_flatten_with_path(given)[0]
-    leaves = leaves if len(leaves) == len(graph.inputs) else [leaf for leaf in leaves if isinstance(leaf[1], Tensor)]
-    wanted = {
-        value: _name(path, "past_key_values", trace) for value, (path, _) in zip(graph.inputs, leaves, strict=True)
-    }
-    results = tensors.tree_unflatten(
-        graphs.values_in(program.graph.output_node().args[0])[-program.call_spec.out_spec.num_leaves :],
-        program.call_spec.out_spec,
-    )
-    found = tensors.tree_flatten_with_path(results if isinstance(results, dict) else {"output": results})[0]
-    found = found if len(found) == len(graph.outputs) else [leaf for leaf in found if isinstance(leaf[1], Tensor)]
-    for output, (path, _) in zip(graph.outputs, found, strict=False):
-        name = _name(path, "present", trace)
-        wanted.setdefault(output, f"{name}_output" if name in wanted.values() else name)
-    values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
-    for value in (*values, *graph.initializers.values()):
-        if value in wanted:
-            value.name = wanted[value]
-        elif value.name in wanted.values():
-            value.name += "_inner"
-    _name_axes(graph, values)
-
-
-def _name(path: tensors.KeyPath, for_cache: str, trace: Trace) -> str:
-    first, *rest = tensors.key_names(path)
-    if first in (*_CACHE_NAMES, trace.cache_name) and len(rest) == 2 and rest[1] in (0, 1):
-        return f"{for_cache}.{rest[0]}.{_KINDS[rest[1] == 1]}"
-    return "_".join(map(str, (first, *rest)))
-
-
-def _name_axes(graph: "onnx_ir.Graph", values: "list[onnx_ir.Value]") -> None:
-    names: dict[str, str] = {}
-    for given in sorted(graph.inputs, key=lambda value: "mask" in value.name):
-        for axis, size in enumerate(given.shape or ()):
-            if not isinstance(size, int) and str(size.value).isidentifier() and size.value not in names:
-                name = _axis_name(given.name, axis, len(given.shape))
-                names[size.value] = f"{given.name}_{name}" if name in names.values() else name
-    for value in values:
-        if value.shape is not None and not value.shape.is_static():
-            value.shape = shape = value.shape.copy()
-            for axis, size in enumerate(shape):
-                if not isinstance(size, int) and size.value:
-                    text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
-                    shape[axis] = int(text) if text.isdigit() else text
-
-
-def _axis_name(given: str, axis: int, rank: int) -> str:
-    if axis == 0:
-        return "batch_size"
-    if given.startswith("past_key_values."):
-        return "past_sequence_length"
-    return "sequence_length" if axis == 1 and rank <= 3 else f"{given}_dim_{axis}"

@@ -4,10 +4,10 @@ import keyword
 import re
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import graphs, modules, programs, tensors
+from amp_fx.export.modes import Mode
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import checks
 
@@ -16,13 +16,13 @@ _TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 def module_of(trace: Trace) -> fx.GraphModule:
     """The plain graph of `trace`. It holds the model's own tensors, by name where code allows."""
-    exported, model = trace.exported, modules.without_keywords(trace.source.model)
+    exported, model = trace.exported, modules.with_writable_names(trace.source.model)
     unlifted = exported.module(check_guards=False)
     for inner in unlifted.modules():
         if isinstance(inner, fx.GraphModule):
             graphs.drop_metadata_assertions(inner.graph.nodes)
     graph, root = fx.Graph(), nn.Module()
-    copies, examples = _arguments(graph, unlifted, exported)
+    copies, examples = _arguments(graph, unlifted, trace)
     own = {name: holder[key] for name, holder, key in modules.tensor_slots(model, remove_duplicate=False)}
     paths: dict[str, str] = {}
     for node in unlifted.graph.nodes:
@@ -42,28 +42,26 @@ def module_of(trace: Trace) -> fx.GraphModule:
         elif node.op == "call_function":
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].type = None
-    checks.check_inputs(graph, examples)
+            if programs.SIZE_LIMIT in node.meta:  # one of our checks, which all raise alike
+                graphs.retarget(copies[node], graphs.ASSERT)
+    checks.check_inputs(graph, examples, in_order=Mode.KEY_ORDER in trace.modes)
     root.training = model.training
     return fx.GraphModule(root, graph, type(model).__name__ + "Graph")
 
 
 def _arguments(
-    graph: fx.Graph, unlifted: fx.GraphModule, exported: torch.export.ExportedProgram
+    graph: fx.Graph, unlifted: fx.GraphModule, trace: Trace
 ) -> tuple[dict[fx.Node, fx.Node], dict[fx.Node, object]]:
     """The new node for each flattened input, and what each new placeholder was traced with."""
     flat = unlifted.graph.find_nodes(op="placeholder")
-    leaves, tree = tensors.tree_flatten(exported.example_inputs)
+    leaves, tree = tensors.tree_flatten(trace.exported.example_inputs)
     traced = [
         leaf if graphs.value_of(node) is None else graphs.value_of(node)
         for node, leaf in zip(flat, leaves, strict=True)
     ]
     args, kwargs = tensors.tree_unflatten(traced, tree)
-    names = programs.argument_names(unlifted)
-    given = (
-        [_placeholder(graph, name) for name in names[: len(args)]],
-        {name: _placeholder(graph, name) for name in kwargs},
-    )
-    examples = dict(zip(graph.find_nodes(op="placeholder"), (*args, *kwargs.values()), strict=True))
+    given = checks.add_placeholders(graph, trace.signature, len(args), kwargs)
+    examples = dict(zip((*given[0], *given[1].values()), (*args, *kwargs.values()), strict=True))
     copies = {}
     for node, (path, value) in zip(flat, tensors.tree_flatten_with_path((args, kwargs))[0], strict=True):
         group, name, *rest = path
@@ -74,11 +72,6 @@ def _arguments(
     return copies, examples
 
 
-def _placeholder(graph: fx.Graph, name: str) -> fx.Node:
-    name = re.sub(r"\W|^(?=\d)", "_", name)
-    return graph.placeholder(f"{name}_" if keyword.iskeyword(name) or name == "self" else name)
-
-
 def _safe_path(path: str, number: int) -> str:
     """A path that can stand in code, since module names can be any text."""
     parts = [re.sub(r"\W", "_", part, flags=re.ASCII) for part in path.split(".")]
@@ -86,9 +79,9 @@ def _safe_path(path: str, number: int) -> str:
     return path if cleaned == path and parts[0] not in _TAKEN else f"renamed{number}.{cleaned}"
 
 
-def by_position(module: Callable[..., object]) -> Callable[..., object]:
-    """A file of such a graph, to be called as the model is. Its arguments may have other names."""
-    return lambda *args, **kwargs: module(*args, *kwargs.values())
+def called_like_the_model(module: Callable[..., object]) -> Callable[..., object]:
+    """A file of such a graph, whose keywords may be spelt otherwise."""
+    return lambda *args, **kwargs: module(*args, **{checks.parameter_name(name): kwargs[name] for name in kwargs})
 
 
 def tensors_of(module: fx.GraphModule) -> dict[str, Tensor]:

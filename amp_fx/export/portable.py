@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import dispatcher, graphs, programs
-from amp_fx.passes import checks, marks
-from amp_fx.policy.settings import Settings
+from amp_fx.passes import checks
 
 aten = torch.ops.aten
 
@@ -75,20 +74,3 @@ def round_with_torch(graph: fx.Graph) -> None:
                     number = graph.call_function(operator.mul, (number, step))
             graphs.retarget(node, torch.sym_int)
             node.args = (number,)
-
-
-def check_modes(module: fx.GraphModule, settings: Settings) -> None:
-    """Raise under an autocast that would cast again, and after `eval()` if the graph was traced for training."""
-    checker, device = checks.Checker(module.graph), settings.device
-    sites = {decision.site.state for decision in map(marks.decision_of, graphs.all_nodes(module)) if decision}
-    casts_alike = settings.rulebook.is_native and all(
-        device in state.enabled and state.dtype(device) == settings.dtype for state in sites
-    )
-    with checks.at_start(module.graph):
-        holds = checker.call(torch.is_autocast_enabled, device) == False  # noqa: E712
-        if casts_alike and sites:
-            holds |= checker.call(torch.get_autocast_dtype, device) == settings.dtype
-        checker.require(holds, "This graph has its own precisions, which autocast would change. Call it outside.")
-        if module.training and any(map(programs.is_in_training_mode, graphs.all_nodes(module))):
-            training = checker.create_proxy("get_attr", "training", (), {})
-            checker.require(training, "This graph was made in training mode. Make another after model.eval().")

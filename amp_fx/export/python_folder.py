@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from amp_fx.compat import graphs
-from amp_fx.export import gradients, plain, portable
+from amp_fx.export import gradients, modes, plain, portable
 from amp_fx.export.tracing import Trace
 from amp_fx.support.errors import ArgumentError
 
@@ -33,12 +33,13 @@ STRIDES = {strides}
 
 def load(device={device!r}):
     """The model, with its weights, ready to call."""
-    return Model().to(device).eval()
+    return Model().to(device)
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.training = {training}
         tensors = {{}}
         for name, tensor in load_file(WEIGHTS).items():
             layout = torch.empty_strided(tensor.shape, STRIDES.get(name, tensor.stride()), dtype=tensor.dtype)
@@ -77,6 +78,7 @@ def write(trace: Trace, path: Path) -> None:
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
     portable.anchor_to_inputs(module)
+    modes.add_checks(module, trace.modes, trace.source.settings, is_traced_again=False)
     weights = plain.tensors_of(module)
     first_names: dict[tuple[object, ...], str] = {}
     for name, tensor in weights.items():
@@ -90,6 +92,7 @@ def write(trace: Trace, path: Path) -> None:
         methods="\n\n".join(_methods("forward", module, imports)),
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         parameters=pprint.pformat(parameters),
+        training=module.training,
         tied=pprint.pformat(tied),
         strides=pprint.pformat(strides),
         device=next((tensor.device.type for tensor in stored.values()), "cpu"),
@@ -107,7 +110,7 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
     """The folder, ready to call. Importing it would leave a cache in it."""
     scope: dict[str, Any] = {"__file__": str(path / "model.py"), "__name__": "model"}
     exec(compile((path / "model.py").read_bytes(), scope["__file__"], "exec"), scope)
-    return plain.by_position(scope["load"](*(tensor.device for tensor in trace.example.tensors()[:1])))
+    return plain.called_like_the_model(scope["load"](*(tensor.device for tensor in trace.example.tensors()[:1])))
 
 
 def _methods(name: str, module: fx.GraphModule, imports: set[str]) -> list[str]:

@@ -1,19 +1,22 @@
 """What the module itself gives for a call of a plain graph. It runs on a copy that shares the weights."""
 
 import contextlib
-from collections.abc import Callable, Container, Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
+from amp_fx.compat import exports, graphs, modules, tensors
 from amp_fx.export import caches
-from amp_fx.module.mixed import module_for, session_of
+from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.session import Dtypes, Exporting, Session
-from amp_fx.support import copies, trees
+from amp_fx.support import copies, snapshots, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
+from amp_fx.support.reach import Reach
 
 Results = dict[str, Tensor]
 
@@ -29,16 +32,18 @@ class Reference:
 
     def result(self, batch: Batch) -> Results:
         """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
-        session = session_of(self.mixed)
         with exports.on_tracing_path():
-            model = scratch(session.model, self.shares_weights).requires_grad_(False)
-            return outcome(self._module(session.derived(model)), self.adapt(batch))
+            return outcome(self.on_copy(), self.adapt(batch))
+
+    def on_copy(self) -> MixedModule:
+        """A module that a call can write to."""
+        session = session_of(self.mixed)
+        return self._module(session.derived(scratch(session.model, self.shares_weights).requires_grad_(False)))
 
     def fill(self, batch: Batch) -> None:
         """Make the call, so that a cache among its arguments is written to."""
-        session = session_of(self.mixed)
-        with copies.same_randomness(), torch.no_grad():
-            self._module(session.derived(scratch(session.model, True)))(*batch.args, **batch.kwargs)
+        with snapshots.trial(reach_of(module := self.on_copy())), torch.no_grad():
+            module(*batch.args, **batch.kwargs)
 
     def in_fp32(self, batch: Batch) -> Results:
         """With casting off. Weights that freezing has rounded stay so, and those that have overflowed are finite."""
@@ -51,17 +56,30 @@ class Reference:
         wide = batch.map(lambda tensor: tensor.float() if tensor.dtype == session.settings.dtype else tensor)
         return outcome(self._module(plain), self.adapt(wide))
 
-    def _module(self, session: Session) -> nn.Module:
+    def _module(self, session: Session) -> MixedModule:
         session.exporting = Exporting(io_dtypes=self.io_dtypes)
         return module_for(session, like=self.mixed)
 
 
 def outcome(call: Callable[..., object], batch: Batch) -> Results:
     """The tensors that a call returns, by their place. It has the same random numbers each time."""
-    with copies.seeded(0), torch.no_grad():
+    with snapshots.trial(reach_of(call)):
+        return results(call, batch)
+
+
+def results(call: Callable[..., object], batch: Batch) -> Results:
+    """The same, with whatever the call changes left so."""
+    with torch.no_grad():
         batch = batch.deep_copy()
         found = tensors.tensors_in(plain(call(*batch.args, **batch.kwargs)))
-    return {str(place): each for place, each in enumerate(found)}
+    return {str(place): tensor.clone() for place, tensor in enumerate(found)}
+
+
+def reach_of(call: object, **others: object) -> Reach:
+    """The Python state that a module can change. A graph has none."""
+    if not isinstance(call, MixedModule):
+        return Reach({})
+    return Reach({"model": session_of(call).model, "a hook": modules.own_hooks(call), **others})
 
 
 def scratch(module: nn.Module, shares_weights: bool) -> nn.Module:
@@ -89,31 +107,26 @@ def plain(value: object, name: str = "the result") -> object:
     )
 
 
+def with_dictionaries(value: object) -> Any:
+    """An argument, with a dictionary for each mapping, dataclass or namespace that `torch.export` would refuse."""
+    if (parts := trees.parts(value, opens_registered=False)) is None:
+        return value
+    new = {key: with_dictionaries(part) for key, part in parts.items()}
+    if tensors.tree_children(value) is None and not isinstance(value, list | tuple):
+        return new
+    return value if all(map(operator.is_, new.values(), parts.values())) else trees.rebuilt(value, new)
+
+
+def in_containers_of(example: object, value: object) -> Any:
+    """The other way: `value` in the containers that `example` has."""
+    if with_dictionaries(example) is example:
+        return value
+    like, parts = trees.parts(example) or {}, trees.parts(value) or {}
+    new = {key: in_containers_of(like[key], part) for key, part in parts.items()}
+    return trees.rebuilt(example, new)
+
+
 # A graph, held against that
-
-
-def with_unit_sizes_checked(
-    exported: torch.export.ExportedProgram, model: Reference, example: Batch, tried: Container[tuple[int, int]] = ()
-) -> torch.export.ExportedProgram:
-    """`exported`, with a check for each size at whose value 1 it would be wrong, but for those `tried` elsewhere.
-
-    A tracer rules sizes of 0 and 1 out without a word: `if x.size(1) > 1` leaves no condition behind. Most graphs hold
-    for them all the same, so each dynamic size is tried at 1, against the model itself.
-    """
-    inputs = programs.user_inputs(exported)
-    places: dict[str, list[tuple[int, int]]] = {}  # the inputs and dimensions that have each size
-    for index, node in enumerate(inputs):
-        for dim, size in enumerate(getattr(graphs.value_of(node), "shape", ())):
-            if sizes.fixed_number(size) is None and (index, dim) not in tried:
-                places.setdefault(str(size), []).append((index, dim))
-    for same_size in places.values():
-        leaves, tree = tensors.tree_flatten((example.args, example.kwargs))
-        for index, dim in same_size:
-            leaves[index] = leaves[index].narrow(dim, 0, 1).contiguous()
-        if not agrees(exported, model, Batch(*tensors.tree_unflatten(leaves, tree)), may_raise=True):
-            index, dim = same_size[0]
-            programs.require_at_least_two(exported, inputs[index], dim)
-    return exported
 
 
 def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batch, *, may_raise: bool = False) -> bool:
@@ -127,7 +140,7 @@ def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batc
         return may_raise
     with contextlib.suppress(Exception):
         return trees.same_bits(actual, replace(model, shares_weights=shares_weights).result(batch))
-    return False
+    return may_raise and not all(tensor.numel() for tensor in batch.tensors())  # few models take an empty input
 
 
 def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:

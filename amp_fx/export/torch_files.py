@@ -1,19 +1,20 @@
 """PyTorch's own formats: `.pt2` and TorchScript."""
 
 import io
-import re
+import operator
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from amp_fx.compat import graphs, programs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.export import gradients, plain
+from amp_fx.export import gradients, modes, plain
+from amp_fx.export.modes import Mode
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import checks
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
@@ -22,13 +23,23 @@ from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 def write_pt2(trace: Trace, path: Path) -> None:
     """Write what `torch.export.load` reads."""
     program = trace.exported
-    for name in (*program.state_dict, *program.constants):
-        if re.search(r'["\\\n\r]', name):  # loading would write it into Python code, unescaped
-            raise AmpFxError(f'The pt2 format cannot hold the name {name!r}. Rename it, or use format="python".')
+    if Mode.KEY_ORDER in trace.modes:
+        raise AmpFxError(
+            "The model depends on the order of a dictionary among its arguments, which a pt2 file cannot check. "
+            'Make it look the items up by key, or use format="python".'
+        )
+    if trace.modes & (Mode.GRAD | Mode.HISTORY):
+        raise AmpFxError(
+            "The model depends on whether gradients are recorded, which a pt2 file cannot check. Export it frozen."
+        )
+    if trace.gradients.lost:  # the file would give other gradients than the model does
+        programs.detach_outputs(program)
     programs.require_dtypes(program)
+    programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.source.settings))
+    programs.drop_text_outputs(program)
     programs.drop_unread_weights(program)
     programs.drop_provenance(program)
-    with _DeferredErrorFile(path) as file:
+    with programs.text_kept_out_of_code(program), _DeferredErrorFile(path) as file:
         torch.export.save(program, file)
 
 
@@ -60,17 +71,23 @@ class _DeferredErrorFile(io.FileIO):
 
 def load_pt2(trace: Trace, path: Path) -> Callable[..., object]:
     """The file, ready to call."""
-    return read_pt2(path).module()
+    return _read(path).module()
 
 
 def load_torchscript(trace: Trace, path: Path) -> Callable[..., object]:
     """The file, ready to call."""
     with warnings.catch_warnings(action="ignore"):
-        return plain.by_position(torch.jit.load(path))
+        return plain.called_like_the_model(torch.jit.load(path))
 
 
 def read_pt2(path: Path) -> torch.export.ExportedProgram:
-    """Load a program. This unpickles, so the file must come from a trusted source."""
+    """Load a program that has an example. This unpickles, so the file must come from a trusted source."""
+    if (program := _read(path)).example_inputs is None:
+        raise ArgumentError(f"{path} has no example inputs. Save the program as torch.export.export returns it.")
+    return program
+
+
+def _read(path: Path) -> torch.export.ExportedProgram:
     try:
         with path.open("rb") as file, programs.quiet_logs(), programs.reading_any_container():
             if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
@@ -87,8 +104,6 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
             f"{path} is not a whole .pt2 file that this PyTorch can load{cause}. "
             "Make one with torch.export.save, not torch.save."
         ) from error
-    if program.example_inputs is None:
-        raise ArgumentError(f"{path} has no example inputs. Save the program as torch.export.export returns it.")
     return program
 
 
@@ -102,19 +117,32 @@ def write_torchscript(trace: Trace, path: Path) -> None:
     """Script the graph. Tracing it would fix its sizes."""
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
-    checks.drop_container_checks(module.graph)  # the annotations stand for them
+    checks.drop_type_checks(module.graph)
+    modes.add_checks(module, trace.modes & Mode.TRAINING, trace.source.settings, is_traced_again=False)
     for node in list(module.graph.nodes):
         if name := graphs.higher_order_name(node):
             raise AmpFxError(f"The torchscript format cannot hold the operator {name}. Export to .pt2 instead.")
         if isinstance(node.target, Op):
             programs.make_scriptable(node)
         elif node.op == "placeholder":
-            node.type = _annotation(graphs.value_of(node))
+            _annotate(node)
+        elif node.target in (operator.eq, operator.ne) and node.args[1] is None:
+            graphs.retarget(node, programs.IS if node.target is operator.eq else programs.IS_NOT)
     module.recompile()
     with warnings.catch_warnings(action="ignore"):  # of its deprecation, which the user's choice has settled
-        scripted = torch.jit.script(module.eval())
+        scripted = torch.jit.script(module)
         with _DeferredErrorFile(path) as file:
             torch.jit.save(scripted, file)
+
+
+def _annotate(placeholder: fx.Node) -> None:
+    example = placeholder.args[0] if checks.is_check(placeholder) else graphs.value_of(placeholder)
+    kind: Any = _annotation(example)
+    placeholder.type = Optional[kind or Tensor] if kind is None or placeholder.args == (None,) else kind  # noqa: UP045
+    if kind is not None and placeholder.args == (None,):
+        with checks.at_start(placeholder.graph):
+            given = placeholder.graph.call_function(programs.UNWRAP_OPTIONAL, (placeholder,))
+        placeholder.replace_all_uses_with(given, delete_user_cb=lambda user: user is not given)
 
 
 def _annotation(example: object) -> object:

@@ -1,19 +1,19 @@
 """From a transformed module to an `ExportedProgram` that depends on nothing but PyTorch."""
 
-import contextlib
-import traceback
-from collections.abc import Callable
+import functools
+import inspect
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from amp_fx.capture.exporting import Recording
-from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
-from amp_fx.export import caches, reference
+from amp_fx.compat import exports, modules, tensors
+from amp_fx.export import caches, hidden_calls, reference
 from amp_fx.export.caches import Decoding
+from amp_fx.export.modes import Mode
 from amp_fx.export.reference import Reference
+from amp_fx.export.tracer import Shapes, Tracer
 from amp_fx.module import examples, io_types, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.session import Exporting, Session
@@ -22,11 +22,7 @@ from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.support import copies, source
 from amp_fx.support.batches import Batch, Inputs, Keywords
-from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
-
-Shapes = dict[str, Any] | tuple[Any, ...] | list[Any] | torch.export.ShapesCollection | None
-
-_ALL: Any = object()  # stands for every size that the model allows
+from amp_fx.support.errors import AmpFxError, ArgumentError
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,8 @@ class Trace:
     reference: Reference
     argument_names: list[str]  # of those that can be passed by position
     cache_name: str | None
+    signature: inspect.Signature | None
+    modes: Mode  # those that the graph holds only for as they were
 
 
 def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
@@ -73,29 +71,47 @@ def trace(
         io_dtypes = None if settings.keep_io_types is False else io_types.captured(session, example)
         copied.exporting = exporting = Exporting(for_onnx, io_dtypes)
         model = Reference(module_for(copied, like=mixed), io_dtypes=io_dtypes)
+        given, example = example, Batch(*reference.with_dictionaries((example.args, example.kwargs)))
+        model = replace(model, adapt=functools.partial(_in_containers_of, given))
         if caches.place_in(example) is not None:
-            decoding = Decoding(example, names, model.fill)
-            example, model = decoding.example(*decoding.lengths), replace(model, adapt=decoding.with_cache)
-
-        def shell() -> nn.Module:
-            if session.edit is not None:
-                return fx.GraphModule(mixed, graphs.copy_of(session.edit.graph))
-            return _Shell(module_for(copied, like=mixed), model.adapt)
-
+            decoding = Decoding(example, names, lambda batch: model.fill(_in_containers_of(given, batch)))
+            example = decoding.example(*decoding.lengths)
+            model = replace(model, adapt=lambda batch: _in_containers_of(given, decoding.with_cache(batch)))
         if session.edit is not None:  # nothing says for which other shapes the edit holds
             if modules.has_hooks(mixed):
                 raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
-            example, shapes = Batch(tuple(views.edited_arguments(session, example))), shapes or {}
+            example, shapes = Batch(tuple(views.edited_arguments(session, given))), shapes or {}
         with exports.watching_gradients() as gradients:
-            exported, origin = _most_dynamic(shell(), example, shapes, model, decoding), session
+            tracer = Tracer(mixed, copied, model)
+            exported, origin = tracer.most_dynamic(example, shapes, decoding), session
             # Only this trace may have shown that the file needs no more than 16 bits of some frozen weights.
             if for_file and copied.frozen is not None and copied.frozen.narrow_as_read():
-                exported, origin = _most_dynamic(shell(), example, shapes, model, decoding), copied
-    for recording in exporting.recordings[-1:]:
-        _check_casts(recording, session.settings)
+                tracer = Tracer(mixed, copied, model)
+                exported, origin = tracer.most_dynamic(example, shapes, decoding), copied
+        for recording in exporting.recordings[-1:]:
+            _check_casts(recording, session.settings)
+        tracer.effects.check_settles(exported, model, example)
+        hidden_calls.check(exported, model, example, settings.rulebook)
+        matter = Mode(0) if for_onnx else tracer.modes_that_matter(exported, gradients)
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
     names += [f"input_{place}" for place in range(len(names), len(example.args))]
-    return Trace(exported, origin, keeps_grad, gradients, example, model, names, decoding.name if decoding else None)
+    signature = modules.signature_of(tracer.shell.forward)
+    return Trace(
+        exported,
+        origin,
+        keeps_grad,
+        gradients,
+        example,
+        model,
+        names,
+        decoding.name if decoding else None,
+        signature,
+        matter,
+    )
+
+
+def _in_containers_of(given: Batch, batch: Batch) -> Batch:
+    return Batch(*reference.in_containers_of((given.args, given.kwargs), (batch.args, batch.kwargs)))
 
 
 def _with_whole_recurrent_layers(settings: Settings) -> Settings:
@@ -107,113 +123,6 @@ def _with_whole_recurrent_layers(settings: Settings) -> Settings:
         if unnamed
         else settings
     )
-
-
-class _Shell(nn.Module):
-    """Has the model's tensors under their own names, and takes and returns plain containers."""
-
-    def __init__(self, mixed: fx.GraphModule, adapt: Callable[[Batch], Batch]) -> None:
-        super().__init__()
-        session = session_of(mixed)
-        model = modules.without_keywords(session.model)
-        vars(self).update({name: getattr(model, name) for name in modules.SHARED_STATE})
-
-        def forward(*args: object, **kwargs: object) -> object:
-            batch = adapt(Batch(args, kwargs))
-            return reference.plain(mixed(*batch.args, **batch.kwargs))
-
-        if (signature := modules.signature_of(session.forward)) is not None:
-            forward.__signature__ = signature  # type: ignore[attr-defined]
-        self.forward = forward  # type: ignore[method-assign]
-
-
-def _most_dynamic(
-    shell: nn.Module, example: Batch, shapes: Shapes, model: Reference, decoding: Decoding | None
-) -> torch.export.ExportedProgram:
-    if isinstance(shapes, torch.export.ShapesCollection):  # it knows the example's tensors by identity
-        shapes = shapes.dynamic_shapes(shell, example.args, example.kwargs)
-    if shapes is None and decoding is not None:
-        return _for_all_lengths(shell, model, decoding)
-    # Tracing fixes any size that is 1, so a batch of one is doubled, unless the model treats it specially.
-    if shapes is None and (doubled := _doubled(example)) is not None:
-        with contextlib.suppress(AmpFxError):
-            wider = _export(shell, doubled, _ALL)
-            if reference.agrees(wider, model, example):
-                return reference.with_unit_sizes_checked(wider, model, doubled)
-    try:
-        exported = _export(shell, example, _ALL if shapes is None else shapes or None)
-    except AmpFxError:
-        if shapes is not None:
-            raise
-        return _export(shell, example, None)
-    return reference.with_unit_sizes_checked(exported, model, example)
-
-
-def _for_all_lengths(shell: nn.Module, model: Reference, decoding: Decoding) -> torch.export.ExportedProgram:
-    """One graph for the prompt, whose cache is empty, and for each step, which has one token."""
-    past, new = (max(length, 2) for length in decoding.lengths)
-    example = _doubled(decoding.example(past, new)) or decoding.example(past, new)
-    exported = _export(shell, example, _ALL)
-    other = decoding.example(past + 1, new + 1)
-    pairs = zip(*(tensors.tree_leaves((batch.args, batch.kwargs)) for batch in (example, other)), strict=True)
-    tried = {
-        (index, dim)
-        for index, (one, two) in enumerate(pairs)
-        if isinstance(one, Tensor)
-        for dim in range(1, one.dim())
-        if one.shape[dim] != two.shape[dim]
-    }
-    for index, dim in tried:  # such as that of the mask, which covers both the cache and the new tokens
-        programs.forget_least_size(exported, graphs.value_of(programs.user_inputs(exported)[index]).shape[dim])
-    for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
-        if not reference.agrees(exported, model, decoding.example(*lengths)):
-            raise AmpFxError(
-                f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
-                "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
-            )
-    return reference.with_unit_sizes_checked(exported, model, example, tried)
-
-
-def _export(shell: nn.Module, example: Batch, shapes: Any) -> torch.export.ExportedProgram:
-    # Export merges inputs that are one tensor, and a failed attempt leaves its tensors marked as dynamic.
-    batch = Batch(
-        *tensors.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), (example.args, example.kwargs))
-    )
-    try:
-        with copies.same_randomness():
-            shapes = _all_dynamic(shell, batch) if shapes is _ALL else shapes
-            return torch.export.export(shell, batch.args, batch.kwargs, dynamic_shapes=shapes, strict=False)
-    except AmpFxError:
-        raise
-    except Exception as error:
-        raise _explained(error) from error
-
-
-def _doubled(example: Batch) -> Batch | None:
-    sized = [tensor for tensor in example.tensors() if tensor.dim()]
-    batched = [tensor for tensor in sized if tensor.dim() > 1] or sized
-    if not batched or any(len(tensor) != 1 for tensor in batched):
-        return None
-    return example.map(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() and len(tensor) == 1 else tensor)
-
-
-def _all_dynamic(shell: nn.Module, batch: Batch) -> Shapes:
-    shapes = torch.export.ShapesCollection()
-    for tensor in batch.tensors():
-        is_image = tensor.dim() > 3 and any(
-            weight.shape[1:2] == tensor.shape[1:2] for weight in shell.parameters() if weight.dim() == tensor.dim()
-        )
-        shapes[tensor] = dict.fromkeys(range(1 if is_image else tensor.dim()), torch.export.Dim.AUTO)
-    return shapes.dynamic_shapes(shell, batch.args, batch.kwargs)
-
-
-def _explained(error: Exception) -> AmpFxError:
-    line = source.of_stack(traceback.extract_tb(error.__traceback__))
-    if sizes.depends_on_data(error):
-        problem = "it needs a graph break, where Python depends on a tensor's data. Use torch.cond or torch.where"
-    else:
-        problem = first_line(error).rstrip(".")
-    return AmpFxError(f"The model cannot be exported as one graph: {problem}.{line.suffix}")
 
 
 def _check_casts(recording: Recording, settings: Settings) -> None:

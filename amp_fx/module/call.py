@@ -87,7 +87,7 @@ def call(
             result = run()
     else:
         caller = _caller()
-        with session.running(has_graphs=True):
+        with session.running():
             _note_guard_keys(session, caller)
             result, graph = capturer.run(path, part.forward if part else session.target, batch)
     return _finished(session, result, batch, part, graph)
@@ -110,7 +110,7 @@ def call_method(
             blocks.enter_context(session.running(WeightView.ORIGINAL_DTYPES))
         elif compiler or session.settings.asks_for_graphs or (part is not None and part.is_compiled):
             step = functools.partial(_run_as_graph, session, compiler)
-            blocks.enter_context(session.running(has_graphs=True, run_step=step, run_compiled=step))
+            blocks.enter_context(session.running(run_step=step, run_compiled=step))
             blocks.enter_context(session.forwards_wrapped(session.model.modules()))
         else:
             blocks.enter_context(session.running(run_compiled=_compiled_runner(session)))
@@ -195,9 +195,12 @@ def _from_cache(
 def _recorded(session: Session, run: Callable[[], object]) -> object:
     export = session.exporting or Exporting()
     needs_one_dtype = export.needs_one_dtype or torch.onnx.is_in_onnx_export()
-    kernels = exports.onednn(session.uses_onednn and not needs_one_dtype)  # ONNX has none of its operators
+    is_ours = session.exporting is not None  # which leaves oneDNN as it is. ONNX has none of its operators
+    kernels = contextlib.nullcontext() if is_ours else exports.onednn(session.uses_onednn and not needs_one_dtype)
     with session.running(WeightView.STORED, previewing=True, handler=eager.under_tracer), kernels:
         recording = exporting.trace(exports.tracer(), run, session.model, session.frozen_weights, needs_one_dtype)
+    if not is_ours:  # only a real run could tell that nothing is cast inside such a call
+        recording.lowered.refuse_opaque(exporting.NO_AUTOCAST)
     export.recordings.append(recording)
     return recording.result
 

@@ -8,10 +8,10 @@ from torch import nn
 
 from amp_fx.capture import symbolic
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import dispatcher, graphs, modules, tensors, tracers
+from amp_fx.compat import dispatcher, graphs, locks, modules, tensors, tracers
 from amp_fx.module import examples, io_types
 from amp_fx.module.session import Session
-from amp_fx.passes import standalone
+from amp_fx.passes import checks, standalone
 from amp_fx.passes.lower import Attribute, Lowered
 from amp_fx.passes.standalone import HOLDER, View
 from amp_fx.runtime import eager
@@ -19,6 +19,8 @@ from amp_fx.runtime.weights import WeightView
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError, first_line
+from amp_fx.support.reach import Reach
+from amp_fx.support.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from amp_fx.capture.dynamo.captured import Captured
@@ -54,11 +56,11 @@ def of(session: Session, captured: "Captured") -> View:
     built = session.shown.views
     if captured not in built:
         example = session.example if session.settings.keep_io_types is not False and not session.is_applied else None
-        names, dtypes = (
-            modules.positional_names(session.forward),
+        parameters, dtypes = (
+            modules.signature_of(session.forward),
             io_types.captured(session, example) if example else None,
         )
-        built[captured] = standalone.build(captured.lowered, names, _constants(session, captured.lowered), dtypes)
+        built[captured] = standalone.build(captured.lowered, parameters, _constants(session, captured.lowered), dtypes)
     return built[captured]
 
 
@@ -106,7 +108,7 @@ def _constants(session: Session, lowered: Lowered) -> list[object] | None:
 def _trace(session: Session) -> tuple[View, Lowered]:
     scratch = session.succeeded_by(symbolic.scratch_copy(session.model))
     running = scratch.running(previewing=True, handler=eager.under_tracer)
-    with copies.same_randomness(), tracers.cuda_regions_as_written(), running:
+    with locks.tracing, tracers.cuda_regions_as_written(), running:
         signature, widens = inspect.signature(session.forward), bool(session.settings.keep_io_types)
         lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, session.frozen_weights, widens)
     return View(lowered.graph, holder, can_run=True, modes=modules.training_flags(session.model)), lowered
@@ -126,7 +128,7 @@ def run_edited(session: Session, batch: Batch) -> object:
     """Run the edited graph, provided that the one that it came from holds for the call."""
     assert session.edit is not None and session.edit.forward is not None
     arguments = edited_arguments(session, batch)
-    with session.running(WeightView.STORED, has_graphs=True), dispatcher.without_casting():
+    with session.running(WeightView.STORED), dispatcher.without_casting():
         return session.edit.forward(_Owner(session.model, session.edit.holder), *arguments)
 
 
@@ -137,7 +139,7 @@ def edited_arguments(session: Session, batch: Batch) -> list[object]:
         with tensors.no_modes():
             found = session.whole_graph(batch) if session.edit.can_run else None
         holds = found is not None and session.edit.began_as(of(session, found))
-        passed = [*batch.args, *batch.kwargs.values()]
+        passed = _in_order(session.edit, batch) if holds else []
     else:  # a symbolic graph has no guards
         named = inspect.signature(session.forward).bind(*batch.args, **batch.kwargs).arguments
         passed = list(named.values())
@@ -146,6 +148,7 @@ def edited_arguments(session: Session, batch: Batch) -> list[object]:
             and all(value is not None for value in passed)
             and session.settings.state() == session.settings.state(previewing=True)
             and session.edit.modes == modules.training_flags(session.model)
+            and _traces_alike(session, session.edit)
         )
     if not holds:
         raise AmpFxError(
@@ -154,6 +157,25 @@ def edited_arguments(session: Session, batch: Batch) -> list[object]:
             "Transform the model again with such inputs, and repeat the edit."
         )
     return passed
+
+
+def _traces_alike(session: Session, edit: View) -> bool:
+    """Whether the model still gives the symbolic graph that was edited. It is traced again only if it has changed."""
+    if edit.model_state is not None and not edit.model_state.changes():
+        return True
+    now = _trace(session)[0]
+    if edit.is_loaded:  # perhaps from another version, which traces otherwise
+        edit.aliases, edit.is_loaded = [*edit.aliases, now.code], False
+    if holds := edit.began_as(now):
+        edit.model_state = Snapshot(Reach({"model": session.model}))
+    return holds
+
+
+def _in_order(edit: View, batch: Batch) -> list[object]:
+    named = {checks.parameter_name(name): value for name, value in batch.kwargs.items()}
+    wanted = [node.target for node in edit.graph.find_nodes(op="placeholder") if not checks.is_check(node)]
+    others = (value for name, value in named.items() if name not in wanted)  # a stored edit may spell them otherwise
+    return [*batch.args, *(named[name] if name in named else next(others) for name in wanted[len(batch.args) :])]
 
 
 @dataclass(frozen=True)

@@ -161,8 +161,15 @@ class Lowered:
 
     def refuse_opaque(self, because: str) -> None:
         """Raise for the first opaque node."""
-        for node, decision in self.opaque_nodes():
-            raise AmpFxError(f"{because}, but {decision.operator} is {decision.reason}.{source.of_node(node).suffix}")
+        for node, _ in self.opaque_nodes():
+            raise refusal(node, because)
+
+
+def refusal(opaque: fx.Node, because: str) -> AmpFxError:
+    """The error for a node that would have to run under autocast."""
+    decision = marks.decision_of(opaque)
+    assert decision is not None
+    return AmpFxError(f"{because}, but {decision.operator} is {decision.reason}.{source.of_node(opaque).suffix}")
 
 
 def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:

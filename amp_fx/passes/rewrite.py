@@ -157,6 +157,8 @@ class _Rewriter:
             body.recompile()
 
     def _make_opaque(self, node: fx.Node, decision: Decision) -> None:
+        if self._form is Form.EXPORTED:  # the caller refuses it, unless autocast turns out to cast nothing inside
+            return
         site, function = decision.site, graphs.as_function(node)
         graphs.retarget(node, Opaque(decision.operator, function, site.state, self._rulebook, site.overrides))
 

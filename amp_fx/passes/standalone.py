@@ -2,7 +2,7 @@
 
 import ast
 import functools
-import keyword
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +15,7 @@ from amp_fx.passes import checks, marks
 from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Lowered, Output, Signature
 from amp_fx.passes.sharing import cast_name
 from amp_fx.support.batches import Batch
+from amp_fx.support.snapshots import Snapshot
 
 HOLDER = "amp_fx_constants"  # the attribute for all that a graph reads and the model does not have
 
@@ -30,6 +31,8 @@ class View:
     modes: list[bool] | None = None  # for a symbolic graph, the training flags that it was traced with
     aliases: list[str] = field(default_factory=list)  # the code of the same graph as a later release captures it
     forward: Callable[..., object] | None = None  # what calls run, once an edit is adopted
+    model_state: Snapshot | None = None  # for a symbolic graph, that in which it was last found to hold
+    is_loaded: bool = False  # it comes from a pickle, and has not been called since
 
     def __post_init__(self) -> None:
         self.code = self.code or self._current_code()
@@ -50,7 +53,7 @@ class View:
 
     def copy(self) -> "View":
         """An adopted edit that can be changed without this one."""
-        return replace(self, graph=graphs.copy_of(self.graph)).adopted()
+        return replace(self, graph=graphs.copy_of(self.graph), model_state=None).adopted()
 
     def _current_code(self) -> str:
         return checks.without_checks(self.graph).python_code("self").src
@@ -59,6 +62,9 @@ class View:
 @functools.lru_cache(maxsize=64)
 def _without_names(code: str) -> str:
     tree, numbers = ast.parse(code), dict[str, str]()
+    for found in ast.walk(tree):
+        if isinstance(found, ast.arguments):  # they are passed by name
+            found.args.sort(key=lambda argument: argument.arg)
     names = [name for name in ast.walk(tree) if isinstance(name, ast.Name)]
     for name in names:
         if isinstance(name.ctx, ast.Store):
@@ -69,10 +75,13 @@ def _without_names(code: str) -> str:
 
 
 def build(
-    lowered: Lowered, argument_names: list[str], constants: list[object] | None, result_dtypes: list[torch.dtype] | None
+    lowered: Lowered,
+    parameters: inspect.Signature | None,
+    constants: list[object] | None,
+    result_dtypes: list[torch.dtype] | None,
 ) -> View:
     """`constants` are those of a folded graph, each a value or an `Attribute`. Without them, nothing is folded."""
-    builder = _Builder(lowered.signature, argument_names)
+    builder = _Builder(lowered.signature, parameters)
     folding = lowered.folding if constants is not None else None
     graph, places = (folding.body, folding.kept) if folding else (lowered.graph, range(len(lowered.signature.inputs)))
     placeholders = graph.find_nodes(op="placeholder")
@@ -103,15 +112,13 @@ def build(
 
 
 class _Builder:
-    def __init__(self, signature: Signature, argument_names: list[str]) -> None:
+    def __init__(self, signature: Signature, parameters: inspect.Signature | None) -> None:
         self.graph, self.holder, self._inputs = fx.Graph(), nn.Module(), signature.inputs
         self._result = signature.result if signature.result and signature.result.leaves is not None else None
         self.can_run = self._result is not None
         given = signature.arguments if self.can_run else Batch()
-        names = [argument_names[i] if i < len(argument_names) else f"arg{i}" for i in range(len(given.args))]
-        self._arguments = ([*map(self._placeholder, names)], {name: self._placeholder(name) for name in given.kwargs})
-        placeholders = self.graph.find_nodes(op="placeholder")
-        self.examples = dict(zip(placeholders, (*given.args, *given.kwargs.values()), strict=True))
+        self._arguments = args, kwargs = checks.add_placeholders(self.graph, parameters, len(given.args), given.kwargs)
+        self.examples = dict(zip((*args, *kwargs.values()), (*given.args, *given.kwargs.values()), strict=True))
         self._made: dict[int, fx.Node] = {}
 
     def input(self, place: int) -> fx.Node:
@@ -140,9 +147,8 @@ class _Builder:
     def _placeholder(self, name: str) -> fx.Node:
         earlier = self.graph.find_nodes(op="placeholder")
         with self.graph.inserting_after(earlier[-1]) if earlier else self.graph.inserting_before(None):
-            node = self.graph.placeholder(name)
-        if not name.isidentifier() or keyword.iskeyword(name) or name == "self":
-            node.target = node.name
+            node = self.graph.placeholder(checks.parameter_name(name))
+        node.target, node.args = node.name, (None,) if earlier and earlier[-1].args else ()
         return node
 
     def _argument(self, argument: Argument) -> fx.Node:

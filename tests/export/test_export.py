@@ -252,8 +252,7 @@ def test_module_names_stay_text_in_generated_code(tmp_path):
     for mixed in (amp_fx.transform(model, "cpu"), transform(model, x)):
         assert_same(torch.fx.GraphModule(mixed, mixed.graph)(x), eager(model)(x))
     assert_same(load(amp_fx.export(mixed, tmp_path / "odd", format="python"), "python")(x), eager(model)(x))
-    with pytest.raises(amp_fx.AmpFxError, match="cannot hold the name"):
-        amp_fx.export(mixed, tmp_path / "odd.pt2")
+    assert_same(load(amp_fx.export(mixed, tmp_path / "odd.pt2"), "pt2")(x), eager(model)(x))
 
 
 def test_an_edited_graph_is_what_is_exported(tmp_path):
