@@ -319,6 +319,11 @@ def thread_keys() -> tuple[Keys, Keys]:
     return _included(), _excluded()
 
 
+def thread_mode() -> tuple[bool, int, int]:
+    """This thread's grad mode and its keys, as numbers. Those tell of any tracer, transform or autocast in force."""
+    return torch.is_grad_enabled(), _included().raw_repr(), _excluded().raw_repr()
+
+
 def for_guards() -> contextlib.AbstractContextManager[object]:
     """The block in which the guards of a whole graph are made and checked."""
     return contextlib.nullcontext() if torch.is_grad_enabled() else AutogradHidden()

@@ -7,6 +7,7 @@ These few changes to the process last longer, and do nothing outside a call:
 2. Dynamo forgets that it has passed over the `forward` of PyTorch's layers (`capture.dynamo.frontend`).
 3. After `transform(model.forward)`, a hook sees each registration of a module (`transform`).
 4. A class's own `__call__` is wrapped for as long as one of its instances is applied (`runtime.wrappers`).
+5. After a call that needs more than autocast, each autograd function looks for a call (`runtime.subgraphs`).
 """
 
 import contextlib

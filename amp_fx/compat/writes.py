@@ -47,13 +47,9 @@ def is_from_file(tensor: Tensor) -> bool:
     return not memory.resizable() and not memory.is_shared() and memory.nbytes() == tensor.nbytes
 
 
-def places(held: list[Tensor]) -> list[int]:
-    """Numbers that change when one of these plain tensors is given other memory, by `tensor.data = ...`."""
-    return [*map(_address, held)]
-
-
-def _address_without_offset(tensor: Tensor) -> int:
+def _address(tensor: Tensor) -> int:
     return torch._C._data_address(tensor) + tensor.storage_offset()  # type: ignore[attr-defined]
 
 
-_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_without_offset)  # neither unmarks it
+# It changes when a plain tensor is given other memory, by `tensor.data = ...`. Unlike `data_ptr`, it leaves the mark.
+address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address)

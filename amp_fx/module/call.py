@@ -22,7 +22,7 @@ from amp_fx.compat import dispatcher, exports, state, tensors, tracers
 from amp_fx.module import examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
-from amp_fx.runtime import casts, context, eager, suspension
+from amp_fx.runtime import casts, context, eager, suspension, wrappers
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
@@ -86,7 +86,7 @@ def call(
             examples.note(session, path, batch, part.module.forward if part else session.forward)
             result = run()
     else:
-        caller = _caller()
+        caller = dispatcher.thread_mode()
         with session.running():
             _note_guard_keys(session, caller)
             result, graph = capturer.run(path, part.forward if part else session.target, batch)
@@ -145,35 +145,27 @@ def _is_traced() -> bool:
 # A cached graph. Entering the whole policy takes longer than a small model does, and a graph needs none of it.
 
 
-def _caller() -> tuple[bool, object]:
-    """This thread's grad mode and dispatch keys. Those tell of any tracer, transform or autocast around the call."""
-    return torch.is_grad_enabled(), dispatcher.thread_keys()
-
-
-def _note_guard_keys(session: Session, caller: object) -> None:
-    if all(known != caller for known, _ in session.guard_keys):
+def _note_guard_keys(session: Session, caller: tuple[bool, int, int]) -> None:
+    if caller not in session.guard_keys:
         with dispatcher.for_guards():
-            session.guard_keys.append(
-                (caller, OnePerThread(functools.partial(dispatcher.forced_keys, *dispatcher.thread_keys())))
+            session.guard_keys[caller] = OnePerThread(
+                functools.partial(dispatcher.forced_keys, *dispatcher.thread_keys())
             )
 
 
 def _from_cache(
     session: Session, form: Form, part: Part | None, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
-    caller, capturer = _caller(), session.capturers.get((None, False, form))
-    for known, guard_keys in session.guard_keys if capturer else ():  # noqa: B007
-        if known == caller:
-            break
-    else:
+    caller, capturer = dispatcher.thread_mode(), session.capturers.get((None, False, form))
+    if capturer is None or (guard_keys := session.guard_keys.get(caller)) is None:
         return _MISS
-    assert capturer is not None
     (device, dtype, enabled), active = session.settings.autocast, context.active
     with session.installed():
         outer, outer_dtype = active.value, torch.get_autocast_dtype(device)
+        running = session.new_call() if wrappers.LINK in session.model.__dict__ else session.spare_call.value
         sets_dtype = enabled is not None and outer_dtype != dtype
         try:
-            active.value = session.new_call()
+            active.value = running
             target = part.forward if part else session.target
             if sets_dtype:
                 torch.set_autocast_dtype(device, dtype)
@@ -184,6 +176,8 @@ def _from_cache(
             result = graph.call(target, args, kwargs)
         finally:
             active.value = outer
+            if running.casts:
+                running.casts.forget()
             if sets_dtype:
                 torch.set_autocast_dtype(device, outer_dtype)
     frozen = session.frozen

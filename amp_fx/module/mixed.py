@@ -240,7 +240,7 @@ def _forward_like(function: Callable[..., object]) -> Callable[..., object]:
     def forward(self: MixedModule, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             tracers.break_here("a transformed module captures its own graphs; compile it by itself")
-        return call.call(self._amp_fx, args, kwargs, tracers.users_compiler())
+        return call.call(self._amp_fx, args, kwargs, tracers.running_compiler() and tracers.users_compiler())
 
     if (signature := modules.signature_of(function)) is not None:
         name = "self_" if "self" in signature.parameters else "self"

@@ -95,7 +95,9 @@ class Session:
         self.watched_methods: set[str] = set()  # those whose calls of modules are in `seen`
         self.shown = Shown()
         # For each state of a caller's thread from which a graph has run: the dispatch keys that its guards expect.
-        self.guard_keys: list[tuple[object, OnePerThread[Block]]] = []
+        self.guard_keys: dict[object, OnePerThread[Block]] = {}
+        # For cached graphs, which run no Python that could change it. To make one takes 5% of a small model's call.
+        self.spare_call = OnePerThread(functools.partial(Call, settings.rulebook, self.key))
         self._unsupported: list[Break] = []
         self.regions: dict[str, selection.Region] = {}
         self._code: str | None = None
@@ -198,6 +200,8 @@ class Session:
 
     def installed(self, view: WeightView = WeightView.ORIGINAL) -> Block:
         """The changes to the model and to torch that last for a call, and that guards therefore expect."""
+        if not (self._avoids_fast_path or self.real_regions):
+            return self.frozen.swapped_in(view) if self.frozen else _NO_BLOCK
         blocks = [self.frozen.swapped_in(view)] if self.frozen else []
         if self._avoids_fast_path:
             blocks.append(context.no_fast_path.applied())

@@ -35,7 +35,7 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype)
     if (made := call.casts.made(weight, dtype)) is not None:  # as at every decoding step but the first
         return made
-    return call.casts.get(weight, dtype) if context.is_cached_by_autocast(weight) else weight.to(dtype)
+    return call.casts.cast(weight, dtype) if context.is_cached_by_autocast(weight) else weight.to(dtype)
 
 
 def forget_weight_casts() -> None:

@@ -29,15 +29,13 @@ def is_cached_by_autocast(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32 and not tensors.is_view(tensor)
 
 
-class WeightCasts:
+class WeightCasts(dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]]):
     """The casts of weights in one call. They are those of autocast's cache, unless a weight has been overwritten.
 
     So graphs, our kernels and autocast share one cast of each weight, for as long as the outermost block lasts.
     """
 
-    def __init__(self) -> None:
-        self._casts: dict[tuple[int, torch.dtype], tuple[Tensor, int, Tensor]] = {}
-        self._cache_entry: Callable[[], object] | None = None
+    _cache_entry: Callable[[], object] | None = None
 
     def follow_autocast(self) -> None:
         """Forget the casts if Python has cleared autocast's cache since they were made."""
@@ -46,22 +44,22 @@ class WeightCasts:
 
     def forget(self) -> None:
         """Cast each weight again at its next use."""
-        self._casts.clear()
+        self.clear()
         self._cache_entry = None
 
     def made(self, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
         """The cast of `weight` to `dtype`, if there is one and it is up to date."""
-        entry = self._casts.get((id(weight), dtype))
+        entry = self.get((id(weight), dtype))
         return entry[2] if entry is not None and entry[1] == tensors.version(weight) else None
 
-    def get(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight` in `dtype`."""
         self.follow_autocast()
         if (cast := self.made(weight, dtype)) is None:
             if self._cache_entry is None and _is_real(weight):
                 self._cache_entry = state.cache_entry()
             cast = shared_cast(weight, dtype)
-            self._casts[id(weight), dtype] = (weight, tensors.version(weight), cast)
+            self[id(weight), dtype] = (weight, tensors.version(weight), cast)
         return cast
 
 

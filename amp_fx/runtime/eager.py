@@ -103,7 +103,7 @@ def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced
         if not (dtype == low and caches and context.is_cached_by_autocast(tensor)):
             return Tensor.to(tensor, dtype)
         is_beside_autocast = call.rulebook.has_native_table and call.handler is None  # which alone hears of a clearing
-        return context.shared_cast(tensor, dtype) if is_beside_autocast else call.casts.get(tensor, dtype)
+        return context.shared_cast(tensor, dtype) if is_beside_autocast else call.casts.cast(tensor, dtype)
 
     return apply(rules.effect_of(verdict.rule, invocation, device, low), invocation, device, cast)
 

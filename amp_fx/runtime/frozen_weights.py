@@ -78,14 +78,14 @@ class FrozenWeights:
         self._overlays = {WeightView.STORED: Overlay(())}
         stored = [weight.stored for weight in self._weights.values()]
         self._plain = [tensor for tensor in stored if tensors.has_plain_memory(tensor)]
-        self._places = writes.places(self._plain)
+        self._addresses = [*map(writes.address, self._plain)]
         self._memory = [tensor.detach() for tensor in self._plain]  # held, so that no address is used again
 
     # What the model's Python sees
 
     def swapped_in(self, view: WeightView) -> contextlib.AbstractContextManager[object]:
         """A block in which the model has its weights in this view."""
-        if writes.places(self._plain) != self._places:  # stand-ins and constants would keep the old memory
+        if [*map(writes.address, self._plain)] != self._addresses:  # stand-ins and constants keep the old memory
             with self._turns.take(WeightView.STORED) as turn, self._lock:
                 if turn is WeightView.STORED:
                     self._refresh()

@@ -28,7 +28,8 @@ _RUNS_BACKWARD = ("apply", "apply_boxed")  # the methods of a node that autograd
 
 def backward_under_policy() -> AbstractContextManager[object]:
     """A block in which checkpoints and autograd functions store their code together with the running call."""
-    return context.Together([_plain.applied(), _custom.applied()])
+    _watch_functions()
+    return _plain.applied()
 
 
 @patch("torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl|_checkpoint_without_reentrant_generator")
@@ -37,18 +38,21 @@ def _plain(start: Callable[..., object]) -> object:
     return _starting(start)
 
 
-@patch("torch.autograd.function:BackwardCFunction.__init__")
-def _custom(initialise: Callable[[object], None]) -> object:
-    """A custom backward may turn autocast on again, as `custom_bwd` and a re-entrant checkpoint do."""
+@functools.cache
+def _watch_functions() -> None:
+    """A custom backward may turn autocast on again, as `custom_bwd` and a re-entrant checkpoint do.
+
+    This lasts, since each change of the class visits the subclass of every autograd function.
+    """
 
     @dispatcher.untraced
     def __init__(node: Any) -> None:
-        initialise(node)
-        if not node._forward_cls.__module__.startswith("amp_fx."):
+        call = context.active.value
+        if call is not None and call.install is not None and not node._forward_cls.__module__.startswith("amp_fx."):
             for name in filter(functools.partial(hasattr, node), _RUNS_BACKWARD):
                 vars(node)[name] = _resumable(_weakly(getattr(node, name)))
 
-    return __init__
+    torch.autograd.function.BackwardCFunction.__init__ = __init__  # type: ignore[method-assign, assignment]
 
 
 def _weakly(method: Any) -> Callable[..., object]:

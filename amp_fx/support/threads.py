@@ -33,16 +33,14 @@ class OnePerThread(threading.local, Generic[Value]):
     def __init__(self, make: Callable[[], Value]) -> None:
         self.value = make()
 
-    def get(self) -> Value:
-        """This thread's."""
-        return self.value
-
 
 class Turns(Generic[Kind]):
     """Any number of threads can be inside at once, provided that all have come for the same kind of work.
 
     The block that `setting` gives for that kind lasts from the first entry to the last exit.
     """
+
+    __slots__ = ("_block", "_changed", "_inside", "_kind", "_lock", "_setting", "_waiting")
 
     def __init__(self, setting: Callable[[Kind], AbstractContextManager[object]]) -> None:
         self._setting, self._lock = setting, threading.Lock()

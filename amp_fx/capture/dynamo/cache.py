@@ -26,7 +26,9 @@ class CachedGraph:
 
     def __init__(self, captured: Captured, compiled: Any, scope: dict[str, object]) -> None:
         self.captured, self._guards = captured, compiled.guard_manager
-        run = functools.partial(captured.run, OnePerThread(dispatcher.without_casting).get)
+        run = functools.partial(
+            captured.run, functools.partial(getattr, OnePerThread(dispatcher.without_casting), "value")
+        )
         names = {name: _without_switching(scope[name]) for name in compiled.code.co_names if name in scope}
         names |= {name: run for name in compiled.code.co_names if name.startswith("__compiled_fn")}
         self.call = types.FunctionType(compiled.code, names | {"__builtins__": scope["__builtins__"]})

@@ -1,6 +1,5 @@
 """One graph from Dynamo: how it is lowered, and how it runs."""
 
-import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -58,6 +57,7 @@ class Captured:
         self.fake_outputs: Sequence[object] = graphs.values_in(module.graph.output_node().args[0])
         self.changed_objects = frontend.objects_with_side_effects()
         self.io_dtypes: list[torch.dtype] | None = None  # what the model gives without casting, once that is known
+        self._shares_casts = form.shares_weights
         self._switches, self._may_run_again = switches.current(), span.tracing.is_call
         given = [span.tracing.frozen_weights.get(id(example), example) for example in examples]
         self.needs_grad = frozen is None or frozen.needs_grad(given)
@@ -70,6 +70,8 @@ class Captured:
             else self._folding(frozen, form, given, signature)
         )
         self.lowered = lower(Traced(module.graph, module, CallSite.current(), signature), settings.rulebook, target)
+        kept = self.lowered.folding.kept if self.lowered.folding else []
+        self._kept_weights = [place for place, index in enumerate(kept) if given[index] is not examples[index]]
         self._compiled = None if backend is None else self._handed_to(backend, module, examples, given)
 
     def _folding(self, frozen: FrozenWeights, form: Form, given: list[object], signature: Signature) -> Target:
@@ -97,15 +99,16 @@ class Captured:
     def run(self, without_casting: Block, *given: object) -> Sequence[object]:
         """The outputs, computed with autocast off."""
         lowered, inference = self.lowered, torch.is_inference_mode_enabled()
-        if (call := context.active.value) is not None:
+        if self._shares_casts and (call := context.active.value) is not None:
             call.casts.follow_autocast()
         with without_casting():
             try:
                 inputs: Sequence[object] = given
                 if (folding := lowered.folding) is not None and self._frozen is not None:
-                    kept = [*map(given.__getitem__, folding.kept)]
-                    traced = map(getattr, kept, itertools.repeat(TRACED_AS), kept)
-                    inputs = [*traced, *self._frozen.constants(folding.recipe, given)]
+                    inputs = [*map(given.__getitem__, folding.kept)]
+                    for place in self._kept_weights:
+                        inputs[place] = getattr(inputs[place], TRACED_AS)
+                    inputs += self._frozen.constants(folding.recipe, given)
                 outputs = (self._compiled or lowered.function)(*inputs)
                 if self._compiled is not None and folding is not None and self._frozen is not None:
                     self._frozen.forgive_reads(folding.recipe)

@@ -223,7 +223,7 @@ class Capturer:
                     return frame.run_eagerly()
             else:
                 self._traces[frame.code] += (code := outcome.guarded_code) is not None
-                self._definitions.append(tracing.definitions)
+                self._definitions += [] if code is None else [tracing.definitions]
                 if len(self.graphs) > known:
                     name = path or type(self._model).__name__
                     frontend.log_capture(name, time.perf_counter() - start, tracing.failed_guards)

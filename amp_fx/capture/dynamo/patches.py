@@ -175,6 +175,11 @@ def _leave_whole(*args: object, **kwargs: object) -> None:
     """A torch without `enable_dynamo_decompositions`, such as 2.11, would split these, and round twice."""
 
 
+@around("torch._dynamo.guards:GuardManager.add_dimension_marking_guard|")
+def _ignore_later_marks(*args: object) -> None:
+    """A later `mark_dynamic` would only ask for another graph with the same results, at five lookups a tensor."""
+
+
 @around("torch._subclasses.fake_tensor:log.exception|", "torch._dynamo.utils:warn_once|")
 def _say_nothing(*args: object, **kwargs: object) -> None:
     """The real call raises with no log before it, and Dynamo's advice is for users of `torch.compile`."""
