@@ -197,16 +197,21 @@ def export(
 
 
 @patch("torch.export._trace:_ignore_backend_decomps|")
-def _same_onednn(original: Callable[[], contextlib.AbstractContextManager[None]]) -> object:
+def _same_onednn(_original: object) -> object:
     """oneDNN would be off in all threads, whose kernels would then round otherwise."""
+    return _without_other_backends
 
-    @contextlib.contextmanager
-    def without_other_backends() -> Iterator[None]:
-        enabled = torch._C._get_mkldnn_enabled()
-        with original(), onednn(enabled):
+
+@contextlib.contextmanager
+def _without_other_backends() -> Iterator[None]:
+    """To choose one of their kernels, a convolution would put conditions on the sizes."""
+    cudnn = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        with torch.backends.nnpack.flags(enabled=False):
             yield
-
-    return without_other_backends
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
 
 
 @patch("torch.export._trace:register_buffer_assignment_hook|")

@@ -77,7 +77,8 @@ class _Checksum:
     __slots__ = ("_checked_in", "_memory", "_sums")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._sums, self._memory = _sums(tensor), tensors.storage_id(tensor)
+        self._sums = _sums(tensor) if tensors.has_plain_memory(tensor) else None  # a fake one has no values
+        self._memory = tensors.storage_id(tensor)
         self._checked_in: int | None = None
 
     def is_of(self, tensor: Tensor) -> bool:
@@ -86,7 +87,8 @@ class _Checksum:
 
     def check(self, tensor: Tensor) -> None:
         """Raise if `tensor` has changed: at once on the CPU, and else as the backward pass ends, with no wait now."""
-        if (current := tensors.backward_pass()) is not None and current == self._checked_in:
+        current = tensors.backward_pass()
+        if self._sums is None or (current is not None and current == self._checked_in):
             return
         self._checked_in, sums = current, _sums(tensor)
         if sums.is_cpu or current is None:

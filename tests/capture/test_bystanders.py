@@ -67,7 +67,7 @@ def test_another_threads_models_give_their_own_bits(look, tmp_path):
     with repeated_in_a_thread(lambda: (plain(images), applied(X))) as results:
         LOOKS[look](mlp(), tmp_path)
     assert not [found for found in results if isinstance(found, Exception)]
-    assert sum(not all(map(torch.equal, found, expected)) for found in results) <= (look == "to_graph")
+    assert all(all(map(torch.equal, found, expected)) for found in results)
 
 
 def test_another_thread_is_not_told_that_it_is_compiled():
