@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from amp_fx.compat import graphs, tensors
-from amp_fx.export import bindings, gradients, modes, plain, portable, tracing
+from amp_fx.export import bindings, effects, gradients, modes, plain, portable, tracing
 from amp_fx.export.tracer import Shapes
 from amp_fx.passes import marks
 from amp_fx.report.steps import row_of
@@ -37,6 +37,8 @@ def to_graph(
     """
     example = tracing.example_for(mixed, example_inputs, example_kwargs)
     trace = tracing.trace(mixed, example, dynamic_shapes, keeps_grad=True)
+    if not trace.modes & (modes.Mode.GRAD | modes.Mode.HISTORY):  # the two are compared with grad off
+        effects.check_example(trace.exported, trace.reference, trace.example)
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
     portable.drop_unused_values(module.graph)

@@ -142,7 +142,7 @@ def trace(
         with torch.inference_mode(False), torch.enable_grad(), tracers.watching_autograd_functions(_refuse):
             graph = tracer.trace(model)
         if before.written_tensors():
-            raise NotImplementedError("it writes to a tensor that it shares with other code")
+            raise NotImplementedError("it writes to a tensor that is no buffer")
         for change in before.changes():
             if change.place.is_generator:
                 raise NotImplementedError("it draws random numbers that a trace would fix")

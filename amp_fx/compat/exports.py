@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from amp_fx.compat import graphs, patching, tensors, tracers
+from amp_fx.compat import graphs, patching, sizes, tensors, tracers
 from amp_fx.compat.patching import patch
 
 _INFERENCE = "a block under inference_mode"
@@ -117,18 +117,19 @@ def _tested(test: Callable[[torch.SymBool], bool], found: list[tuple[torch.SymBo
     """The tracer takes each size to be at least 2, and does not note what it has concluded from that."""
 
     def noted(condition: torch.SymBool) -> bool:
-        outcome = test(condition)
-        if is_tracing() and _is_called_by_model(sys._getframe(1)):
-            found.append((condition, outcome))
+        if not (is_tracing() and _is_called_by_model(sys._getframe(1), or_layer=True)):
+            return test(condition)
+        found.append((condition, outcome := sizes.tested_by_model(condition, test)))
         return outcome
 
     return noted
 
 
-def _is_called_by_model(frame: types.FrameType | None) -> bool:
+def _is_called_by_model(frame: types.FrameType | None, *, or_layer: bool = False) -> bool:
     while frame is not None and frame.f_code.co_name in _PASSING_ON:
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "amp_fx")
+    module = "torch" if frame is None else frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] not in ("torch", "amp_fx") or (or_layer and module.startswith("torch.nn."))
 
 
 def is_caller() -> bool:

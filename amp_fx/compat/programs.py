@@ -100,6 +100,25 @@ def allow_inputs(program: torch.export.ExportedProgram, named: dict[str, object]
     """Drop the conditions that would refuse these arguments, for which the program has been found to hold."""
     scope = {"L": named, "math": math, "torch": torch}
     program._guards_code[:] = [condition for condition in program._guards_code if eval(condition, scope)]
+    leaves, found = tensors.tree_leaves(list(named.values())), dynamic_sizes(program).items()
+    given = {size: leaves[index].shape[dim] for size, ((index, dim), *_) in found if size.is_Symbol}
+    if (env := _shape_env(program)) is not None:
+        env.guards[:] = [guard for guard in env.guards if env.simplify(guard.expr).subs(given) != False]  # noqa: E712
+
+
+def other_conditions(program: torch.export.ExportedProgram) -> list[str]:
+    """The conditions on sizes that are no ranges, in words."""
+    import sympy
+
+    inputs, env = user_inputs(program), _shape_env(program)
+    found = dynamic_sizes(program).items()
+    words = {size: sympy.Symbol(f"{inputs[index].name}.size({dim})") for size, ((index, dim), *_) in found}
+    return [str(guard.xreplace(words)) for guard in sizes.guards_on(env, words.keys())] if env else []
+
+
+def _shape_env(program: torch.export.ExportedProgram) -> Any:
+    given = (size for node in user_inputs(program) for tensor in graphs.tensors_of(node) for size in tensor.shape)
+    return next((size.node.shape_env for size in given if hasattr(size, "node")), None)
 
 
 @contextlib.contextmanager
@@ -190,12 +209,12 @@ def require_uncast(program: torch.export.ExportedProgram, dtype: torch.dtype) ->
     program.graph_module.recompile()
 
 
-def drop_text_outputs(program: torch.export.ExportedProgram) -> None:
-    """Return None for each string, which neither a pt2 file nor an ONNX file can give."""
+def drop_fixed_outputs(program: torch.export.ExportedProgram, *kinds: type) -> None:
+    """Return None for each plain value of these kinds, which a file cannot give."""
     output = program.graph.output_node()
-    output.args = (tuple(None if isinstance(leaf, str) else leaf for leaf in output.args[0]),)  # type: ignore[union-attr]
+    output.args = (tuple(None if isinstance(leaf, kinds) else leaf for leaf in output.args[0]),)  # type: ignore[union-attr]
     for spec in program.graph_signature.output_specs:
-        if isinstance(getattr(spec.arg, "value", None), str):
+        if isinstance(getattr(spec.arg, "value", None), kinds):
             spec.arg.value = None  # type: ignore[union-attr]
     program.graph_module.recompile()
 

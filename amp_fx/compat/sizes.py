@@ -1,12 +1,16 @@
 """Symbolic sizes, and the conditions on them under which a traced graph holds."""
 
-from collections.abc import Iterator, Sequence
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 
 Size = int | torch.SymInt
 
+_OF_TRACING = [os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))]
+_TESTED = "amp_fx_tested"
 _INDEX_LIMIT = 2**31 - 1  # kernels ask about the limits of their index types
 
 
@@ -53,6 +57,8 @@ def computed(expression: Any, values: dict[Any, Any]) -> Any:
     class WithoutMath(PythonReferenceAnalysis):
         floor = floor_to_int = staticmethod(lambda number, *_: torch.sym_int(number // 1))
         ceil = ceil_to_int = staticmethod(lambda number, *_: torch.sym_int(-(-number // 1)))
+        int_truediv = staticmethod(operator.truediv)
+        ne = staticmethod(operator.ne)
         trunc = trunc_to_int = staticmethod(lambda number, *_: torch.sym_int(number))
 
     return sympy_interp(WithoutMath, values, expression)
@@ -95,8 +101,31 @@ def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) ->
                 given == computed(expression, values),
                 f"{name} must have size {expression.xreplace(words)} in dimension {dim}",
             )
-    env = node.shape_env
-    for guard in dict.fromkeys(env.simplify(guard.expr) for guard in env.guards):
-        is_about_inputs = guard.free_symbols and guard.free_symbols <= values.keys()
-        if is_about_inputs and env._maybe_evaluate_static(guard) is None:
-            yield computed(guard, values), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"
+    for guard in guards_on(node.shape_env, values.keys(), of_kernels_too=bool(least_size)):
+        yield computed(guard, values), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"
+
+
+def guards_on(env: Any, symbols: Set[object], *, of_kernels_too: bool = False) -> list[Any]:
+    """The conditions of a trace on these symbols alone, without those that follow from their ranges.
+
+    Those of fake kernels only predict layouts, which an aten graph leaves to the real ones.
+    """
+    guards = (guard for guard in env.guards if of_kernels_too or _is_the_models(guard, env))
+    found = dict.fromkeys(env.simplify(guard.expr) for guard in guards)
+    about_them = (guard for guard in found if guard.free_symbols and guard.free_symbols <= symbols)
+    return [guard for guard in about_them if env._maybe_evaluate_static(guard, axioms=()) is None]  # each is an axiom
+
+
+def tested_by_model(condition: torch.SymBool, test: Callable[[torch.SymBool], bool]) -> bool:
+    """The outcome of `test`. Any guard that it leaves is noted as the model's own."""
+    env: Any = condition.node.shape_env
+    known, outcome = len(env.guards), test(condition)
+    own = [condition.node.expr, ~condition.node.expr]  # a kernel may have left that guard already
+    vars(env).setdefault(_TESTED, set()).update(own, (guard.expr for guard in env.guards[known:]))
+    return outcome
+
+
+def _is_the_models(guard: Any, env: Any) -> bool:
+    """It comes from a test, or from a call such as `range(size)`."""
+    place = str(guard.sloc.framework_loc)
+    return guard.expr in vars(env).get(_TESTED, ()) or not any(folder in place for folder in _OF_TRACING)

@@ -8,16 +8,16 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from amp_fx.capture import exporting
-from amp_fx.compat import exports, graphs, modules, sizes, tensors
+from amp_fx.compat import exports, graphs, modules, programs, sizes, tensors
 from amp_fx.compat.patching import ABSENT
-from amp_fx.export import caches, reference
+from amp_fx.export import caches, reference, small_sizes
 from amp_fx.export.reference import Reference
 from amp_fx.module.mixed import session_of
 from amp_fx.passes import marks
@@ -77,20 +77,50 @@ class Effects:
         writes = reference.writes_to_parameters(exported)
         module = replace(model, shares_weights=not writes).on_copy()
 
-        def call() -> reference.Results:
+        def call(batch: Batch = example) -> reference.Results:
             restored = _tensors_restored(session_of(module).model, with_parameters=writes)
             with restored, randomness.private(), randomness.borrowed(0):
-                return reference.results(module, model.adapt(example))
+                return reference.results(module, model.adapt(batch))
 
-        with snapshots.trial(reference.reach_of(module)), exports.on_tracing_path():
+        with snapshots.trial(model.reach), exports.on_tracing_path():
             first, between, second = call(), Snapshot(reference.reach_of(module)), call()
             changed = [change.name for change in between.changes() if not _is_same_value(change.old, change.new)]
+            is_same_later = _agrees_at_other_sizes(exported, example, call)
         if changed:
             raise AmpFxError(f"{_REFUSAL} each call changes {changed[0]}, which a graph would not. {_STATE_ADVICE}")
-        if not trees.same_bits(first, second):
+        if not (trees.same_bits(first, second) and is_same_later):
             raise AmpFxError(
                 f"{_REFUSAL} a call sets {self.cached[0]}, and the next gives another result. {_FIRST_CALL_ADVICE}"
             )
+
+
+def check_example(exported: ExportedProgram, model: Reference, example: Batch) -> None:
+    """Raise if the model has a source of change that no trace shows, such as a clock. A GPU's kernels may have one."""
+    if all(tensor.is_cpu for tensor in example.tensors()) and reference.can_run(exported, example):
+        model = replace(model, shares_weights=not reference.writes_to_parameters(exported))
+        if _differs(exported, example, model.result):
+            raise AmpFxError(
+                f"{_REFUSAL} the two differ for the example itself. Does the model read a clock, make a random "
+                "generator of its own, or ask whether two arguments are one tensor?"
+            )
+
+
+def _agrees_at_other_sizes(
+    exported: ExportedProgram, example: Batch, call: Callable[[Batch], reference.Results]
+) -> bool:
+    """What the model has kept of one call's sizes must not bear on the next."""
+    leaves, found = tensors.tree_leaves((example.args, example.kwargs)), programs.dynamic_sizes(exported)
+    now = {(index, dim): leaves[index].shape[dim] for places in found.values() for index, dim in places}
+    other = small_sizes.resized(example, {place: size - 1 if size > 2 else size + 1 for place, size in now.items()})
+    return not _differs(exported, other, call)
+
+
+def _differs(exported: ExportedProgram, batch: Batch, call: Callable[[Batch], reference.Results]) -> bool:
+    """Whether the graph and the model both give a result, and not the same."""
+    with contextlib.suppress(Exception):
+        graph = reference.scratch(exported.module(check_guards=False), not reference.writes_to_parameters(exported))
+        return not trees.same_bits(reference.outcome(graph, batch), call(batch))
+    return False
 
 
 def _check_arguments(changes: list[Change], returned: list[object]) -> None:
@@ -152,7 +182,10 @@ def _is_like(value: object, tensor: Tensor) -> bool:
 def _is_same_value(old: object, new: object) -> bool:
     """Objects that are made anew at each call count as the same if their tensors are."""
     plain = [
-        [leaf if isinstance(leaf, bool | int | float | str) else type(leaf) for leaf in tensors.tree_leaves(value)]
+        [
+            repr(leaf) if isinstance(leaf, bool | int | float | str) else type(leaf)
+            for leaf in tensors.tree_leaves(value)
+        ]
         for value in (old, new)
     ]
     return plain[0] == plain[1] and trees.same_bits(*(trees.named(_tensors_in(value)) for value in (old, new)))

@@ -6,6 +6,7 @@ Each check is computed from a tensor, since `torch.load` traces a GraphModule ag
 
 import enum
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -33,9 +34,7 @@ class Mode(enum.Flag):
 def possible(model: nn.Module, names: Collection[str], example: Batch, *, asks_about_history: bool) -> Mode:
     """Those that may matter to a model whose code spells these `names`."""
     found = Mode.GRAD | Mode.HISTORY if asks_about_history else Mode(0)
-    if "training" in names or any(
-        modules.has_hooks(inner) or parametrize.is_parametrized(inner) for inner in model.modules()
-    ):
+    if "training" in names or any(map(_may_ask_for_mode, model.modules())):
         found |= Mode.TRAINING
     if "is_grad_enabled" in names:
         found |= Mode.GRAD
@@ -43,6 +42,13 @@ def possible(model: nn.Module, names: Collection[str], example: Batch, *, asks_a
     if tensors.tree_flatten(_reversed(values))[1] != tensors.tree_flatten(values)[1]:
         found |= Mode.KEY_ORDER
     return found
+
+
+def _may_ask_for_mode(module: nn.Module) -> bool:
+    """PyTorch's own code has no part in `names`."""
+    code = getattr(type(module).forward, "__code__", None)
+    is_asking = code is not None and "training" in code.co_names
+    return is_asking or modules.has_hooks(module) or parametrize.is_parametrized(module)
 
 
 def those_that_matter(candidates: Mode, known: Mode, is_same_with: Callable[[Mode], bool]) -> Mode:
@@ -65,10 +71,13 @@ def changed(example: Batch, mode: Mode) -> Batch:
 
 
 def _reversed(value: Any) -> Any:
-    def reverse(part: object) -> object:
-        return {key: _reversed(item) for key, item in reversed(part.items())} if type(part) is dict else part
+    def is_ordered(part: object) -> bool:
+        return type(part) in (dict, OrderedDict)
 
-    return tensors.tree_map(reverse, value, is_leaf=lambda part: type(part) is dict)
+    def reverse(part: Any) -> object:
+        return type(part)((key, _reversed(item)) for key, item in reversed(part.items())) if is_ordered(part) else part
+
+    return tensors.tree_map(reverse, value, is_leaf=is_ordered)
 
 
 def is_training_in(module: fx.GraphModule) -> Mode:

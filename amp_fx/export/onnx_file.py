@@ -41,7 +41,7 @@ def write(trace: Trace, path: Path) -> None:
     with programs.following_outputs(program):  # only now, since this changes bits that the tracing has compared
         one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
     programs.drop_provenance(program)
-    programs.drop_text_outputs(program)
+    programs.drop_fixed_outputs(program, str, int, float)
     _warn_of_size_limits(program)
     opset = _BFLOAT16_OPSET if _has_bfloat16(program) else None
     with warnings.catch_warnings(action="ignore"), programs.quiet_logs(), programs.text_kept_out_of_code(program):
@@ -104,5 +104,5 @@ def _warn_of_size_limits(program: torch.export.ExportedProgram) -> None:
         for dim, (least, most) in enumerate(map(sizes.limits, getattr(graphs.value_of(node), "shape", ()))):
             bounds = [(words, bound) for words, bound in (("least", least), ("most", most)) if bound and least != most]
             limits += [f"{node.name} must have size at {words} {bound} in dimension {dim}" for words, bound in bounds]
-    if limits:
+    if limits := limits + programs.other_conditions(program):
         source.warn(f"The file holds only for some sizes, which ONNX cannot check: {'; '.join(limits)}.")

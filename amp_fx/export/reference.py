@@ -26,6 +26,7 @@ class Reference:
     """`adapt` turns the arguments of the graph into those of the model."""
 
     mixed: nn.Module
+    reach: Reach  # of the model, with all that its copies share
     adapt: Callable[[Batch], Batch] = lambda batch: batch
     shares_weights: bool = True
     io_dtypes: Dtypes = None
@@ -33,7 +34,7 @@ class Reference:
     def result(self, batch: Batch) -> Results:
         """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
         with exports.on_tracing_path():
-            return outcome(self.on_copy(), self.adapt(batch))
+            return outcome(self.on_copy(), self.adapt(batch), self.reach)
 
     def on_copy(self) -> MixedModule:
         """A module that a call can write to."""
@@ -42,8 +43,8 @@ class Reference:
 
     def fill(self, batch: Batch) -> None:
         """Make the call, so that a cache among its arguments is written to."""
-        with snapshots.trial(reach_of(module := self.on_copy())), torch.no_grad():
-            module(*batch.args, **batch.kwargs)
+        with snapshots.trial(self.reach), torch.no_grad():
+            self.on_copy()(*batch.args, **batch.kwargs)
 
     def in_fp32(self, batch: Batch) -> Results:
         """With casting off. Weights that freezing has rounded stay so, and those that have overflowed are finite."""
@@ -54,16 +55,16 @@ class Reference:
                 holder[key].data = holder[key].data.nan_to_num(torch.nan).to(stored[name].dtype)
         plain = session.succeeded_by(model, replace(session.settings, enabled=False))
         wide = batch.map(lambda tensor: tensor.float() if tensor.dtype == session.settings.dtype else tensor)
-        return outcome(self._module(plain), self.adapt(wide))
+        return outcome(self._module(plain), self.adapt(wide), self.reach)
 
     def _module(self, session: Session) -> MixedModule:
         session.exporting = Exporting(io_dtypes=self.io_dtypes)
         return module_for(session, like=self.mixed)
 
 
-def outcome(call: Callable[..., object], batch: Batch) -> Results:
+def outcome(call: Callable[..., object], batch: Batch, reach: Reach | None = None) -> Results:
     """The tensors that a call returns, by their place. It has the same random numbers each time."""
-    with snapshots.trial(reach_of(call)):
+    with snapshots.trial(reach or Reach({})):
         return results(call, batch)
 
 
@@ -75,11 +76,9 @@ def results(call: Callable[..., object], batch: Batch) -> Results:
     return {str(place): tensor.clone() for place, tensor in enumerate(found)}
 
 
-def reach_of(call: object, **others: object) -> Reach:
-    """The Python state that a module can change. A graph has none."""
-    if not isinstance(call, MixedModule):
-        return Reach({})
-    return Reach({"model": session_of(call).model, "a hook": modules.own_hooks(call), **others})
+def reach_of(mixed: nn.Module, **others: object) -> Reach:
+    """The Python state that a module can change."""
+    return Reach({"model": session_of(mixed).model, "a hook": modules.own_hooks(mixed), **others})
 
 
 def scratch(module: nn.Module, shares_weights: bool) -> nn.Module:

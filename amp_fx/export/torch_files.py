@@ -36,7 +36,7 @@ def write_pt2(trace: Trace, path: Path) -> None:
         programs.detach_outputs(program)
     programs.require_dtypes(program)
     programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.source.settings))
-    programs.drop_text_outputs(program)
+    programs.drop_fixed_outputs(program, str)
     programs.drop_unread_weights(program)
     programs.drop_provenance(program)
     with programs.text_kept_out_of_code(program), _DeferredErrorFile(path) as file:

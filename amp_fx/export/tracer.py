@@ -117,7 +117,10 @@ class Tracer:
             if torch.is_grad_enabled()
             else Mode.KEY_ORDER | Mode.TRAINING
         )
-        known = modes.is_training_in(exported.graph_module) & relevant
+        known = modes.is_training_in(exported.graph_module)
+        if "is_inference_mode_enabled" in self.effects.names:  # in which nothing can be traced
+            known |= Mode.GRAD
+        known &= relevant
         if not recordings:  # an edited graph runs no Python of the model's
             return known
         outline, flags = recordings[-1].outline, [(module, module.training) for module in session.model.modules()]

@@ -70,7 +70,8 @@ def trace(
         copied = session.derived(copies.copy_model(session.model, share_memory=True), settings)
         io_dtypes = None if settings.keep_io_types is False else io_types.captured(session, example)
         copied.exporting = exporting = Exporting(for_onnx, io_dtypes)
-        model = Reference(module_for(copied, like=mixed), io_dtypes=io_dtypes)
+        copy = module_for(copied, like=mixed)
+        model = Reference(copy, reference.reach_of(copy), io_dtypes=io_dtypes)
         given, example = example, Batch(*reference.with_dictionaries((example.args, example.kwargs)))
         model = replace(model, adapt=functools.partial(_in_containers_of, given))
         if caches.place_in(example) is not None:

@@ -77,15 +77,13 @@ class FrozenWeights:
         }
         self._overlays = {WeightView.STORED: Overlay(())}
         stored = [weight.stored for weight in self._weights.values()]
-        self._plain = [tensor for tensor in stored if tensors.has_plain_memory(tensor)]
-        self._addresses = [*map(writes.address, self._plain)]
-        self._memory = [tensor.detach() for tensor in self._plain]  # held, so that no address is used again
+        self._layouts = writes.Layouts([*filter(tensors.has_plain_memory, stored)])
 
     # What the model's Python sees
 
     def swapped_in(self, view: WeightView) -> contextlib.AbstractContextManager[object]:
         """A block in which the model has its weights in this view."""
-        if [*map(writes.address, self._plain)] != self._addresses:  # stand-ins and constants keep the old memory
+        if not self._layouts.are_unchanged():  # stand-ins and constants keep the old memory
             with self._turns.take(WeightView.STORED) as turn, self._lock:
                 if turn is WeightView.STORED:
                     self._refresh()
@@ -168,7 +166,7 @@ class FrozenWeights:
                 for old, new in pairs:
                     if not tensors.share_memory(new, old):
                         old.untyped_storage().copy_(new.untyped_storage())
-                found.stamps[:] = map(writes.stamp, found.watched)
+                found.stamps[:] = map(self._stamp, found.watched)
 
     # Gradients
 
@@ -222,15 +220,19 @@ class FrozenWeights:
         given, found = [*map(inputs.__getitem__, recipe.places)], self._latest.get(recipe)
         if found is None or not all(map(operator.is_, given, found.inputs)):
             found = self._constants.get((recipe, *map(id, given)))  # one graph can serve several layers of one class
-        if found is None or (found.watched and [*map(writes.stamp, found.watched)] != found.stamps):
+        if found is None or (found.watched and [*map(self._stamp, found.watched)] != found.stamps):
             found = self._made(recipe, inputs, given)
         self._latest[recipe] = found
         return found.values[torch.is_inference_mode_enabled()]
 
+    def _stamp(self, tensor: Tensor) -> object:
+        return writes.stamp(tensor) if id(tensor) in self._weights else writes.stamp_of_outsider(tensor)
+
     def forgive_reads(self, recipe: Recipe) -> None:
         """A compiler's kernels ask for the address of each input, as they would to write to it."""
-        for tensor in filter(tensors.has_plain_memory, self._latest[recipe].watched):
-            writes.forgive(tensor)
+        for tensor in self._latest[recipe].watched:
+            if tensors.has_plain_memory(tensor) and (self.holds(tensor) or not tensor.is_cpu):
+                writes.forgive(tensor)
 
     def _made(self, recipe: Recipe, inputs: Sequence[object], given: list[object]) -> _Constants:
         if switches.is_recording():
@@ -247,7 +249,7 @@ class FrozenWeights:
             if not tensors.share_memory(value, stored[place])
         }
         watched = [stored[place] for place in copied]
-        found = _Constants(given, watched, [*map(writes.stamp, watched)], values, evaluate)
+        found = _Constants(given, watched, [*map(self._stamp, watched)], values, evaluate)
         if all(map(self.holds, stored)):  # forward may rebind others at every call
             self._constants[recipe, *map(id, given)] = found
         return found

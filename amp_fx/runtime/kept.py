@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from amp_fx.compat import tensors
+from amp_fx.compat import tensors, writes
 from amp_fx.support.errors import AmpFxError
 
-_PLACES = 251  # a prime, so that the rows of a matrix start at different places
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _WORTH_A_COPY = 4096  # elements
 _WRITTEN = (
     "A weight or another tensor was written to between forward and backward, and recompute=True needs it as it was. "
@@ -77,7 +75,7 @@ class _Checksum:
     __slots__ = ("_checked_in", "_memory", "_sums")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._sums = _sums(tensor) if tensors.has_plain_memory(tensor) else None  # a fake one has no values
+        self._sums = writes.checksum(tensor) if tensors.has_plain_memory(tensor) else None  # a fake one has no values
         self._memory = tensors.storage_id(tensor)
         self._checked_in: int | None = None
 
@@ -90,7 +88,7 @@ class _Checksum:
         current = tensors.backward_pass()
         if self._sums is None or (current is not None and current == self._checked_in):
             return
-        self._checked_in, sums = current, _sums(tensor)
+        self._checked_in, sums = current, writes.checksum(tensor)
         if sums.is_cpu or current is None:
             _require(torch.equal(sums, self._sums))
         else:
@@ -101,12 +99,3 @@ class _Checksum:
 def _require(is_unchanged: bool) -> None:
     if not is_unchanged:
         raise AmpFxError(_WRITTEN)
-
-
-def _sums(tensor: Tensor) -> Tensor:
-    """Each word goes into the sum for its place, so values that only change places are noticed too."""
-    flat = tensor.view(-1) if tensor.is_contiguous() else tensor.reshape(-1).contiguous()
-    words = flat.view(_WORDS[min(flat.itemsize, 4)])
-    if (whole := words.numel() // _PLACES * _PLACES) == 0:
-        return words.clone()
-    return torch.cat([words[:whole].view(-1, _PLACES).sum(0, dtype=words.dtype), words[whole:]])

@@ -5,15 +5,18 @@ The walk reads code and runs none. It does not enter PyTorch or the standard lib
 
 import collections
 import contextlib
+import dis
 import functools
 import gc
 import inspect
 import itertools
+import operator
 import pickle
 import random
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,15 +26,17 @@ from torch import Tensor, nn
 
 Contents = dict[Any, Any]
 
-_CLOSED = {"torch", "amp_fx", "numpy", *sys.stdlib_module_names} - {"__main__"}
+_CLOSED = {"torch", "amp_fx", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__"}  # a tracer uses these too
 _LEADING_TO_GENERATORS = ("random", "numpy", "numpy.random")
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.BitGenerator, torch.Generator)
-_OPEN_CLASSES = (nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList, threading.local)
-_WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords", "bit_generator")
-_IMPLICIT = (
-    "forward", "backward", "__call__", "__enter__", "__exit__", "__get__", "__getattr__", "__getitem__", "__iter__",
-    "__missing__", "__new__", "__next__", "__setattr__", "__setitem__",
+_OPEN_CLASSES = (
+    nn.Module, types.SimpleNamespace, threading.local, collections.ChainMap, collections.UserDict, collections.UserList,
+    weakref.WeakKeyDictionary, weakref.WeakValueDictionary,
 )  # fmt: skip
+_WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords", "bit_generator")
+# Special methods are called without being named. These are not, while a model runs.
+_NOT_IMPLICIT = ("__deepcopy__", "__eq__", "__getstate__", "__hash__", "__init_subclass__", "__repr__", "__setstate__")
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _CACHED = type(functools.cache(print))
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 _MOST_OPENED = 10_000  # items of one container. A larger one is data, and not state
@@ -58,12 +63,12 @@ class Place(NamedTuple):
 
 
 class Reach:
-    """The places that lie behind some objects, and the tensors that they share with others."""
+    """The places that lie behind some objects, and the tensors."""
 
     def __init__(self, roots: Mapping[str, object], *, with_shared: bool = True) -> None:
         self.places: list[Place] = []
-        self.shared_tensors: list[Tensor] = []
-        self.names = set(_IMPLICIT)  # that the code so far spells
+        self.tensors: list[Tensor] = []
+        self.names = {"forward", "backward"}  # that the code so far spells
         self._unnamed = collections.defaultdict[str, list[tuple[str, object]]](list)  # members that none does yet
         self._own, self._shared = collections.deque(roots.items()), collections.deque[tuple[str, object]]()
         self._seen: dict[int, object] = {}
@@ -87,7 +92,7 @@ class Reach:
             self.places.append(Place(name, value, is_shared, read, write))
 
         if issubclass(kind, Tensor):
-            self.shared_tensors += [value] if is_shared else []
+            self.tensors.append(value)
         elif issubclass(kind, type | types.ModuleType | types.FunctionType | _CACHED) and not is_shared:
             del self._seen[id(value)]
             self._shared.append((name, value))
@@ -97,8 +102,18 @@ class Reach:
             self._open_module(vars(value))
         elif issubclass(kind, _GENERATORS):
             note(lambda: {"state": _state_of(value)}, lambda old: _set_state(value, old["state"]))
-        elif kind is itertools.count:
-            note(lambda: {"next": repr(value)}, lambda old: None)
+        elif kind is bytearray or (kind is numpy.ndarray and value.size <= _MOST_OPENED and not value.dtype.hasobject):
+            note(
+                lambda: {"": bytes(value) if kind is bytearray else value.tobytes()},
+                functools.partial(_fill_array, value),
+            )
+        elif hasattr(kind, "__next__") and _is_closed(kind.__module__):  # its place can be read, but not put back
+            note(
+                lambda: {"": repr(value) if kind is itertools.count else operator.length_hint(value)}, lambda old: None
+            )
+        elif kind is types.BuiltinFunctionType:
+            self.names.add(value.__name__)  # it may have been imported under another
+            yield name, value.__self__
         elif kind is types.CellType:
             note(lambda: dict(enumerate(gc.get_referents(value))), functools.partial(_fill_cell, value))
             yield from ((name, held) for held in gc.get_referents(value))
@@ -136,10 +151,12 @@ class Reach:
             fill = functools.partial(_fill_class, cls)
             self.places.append(Place(f"{cls.__name__}.", cls, True, vars(cls).copy, fill))
             for key, member in vars(cls).copy().items():
-                if key in self.names or not (inspect.isroutine(member) or isinstance(member, property | type)):
+                spelt = cls.__name__ if key in ("__init__", "__post_init__") else key
+                is_named = spelt in self.names or (spelt.startswith("__") and key not in _NOT_IMPLICIT)
+                if is_named or not (inspect.isroutine(member) or isinstance(member, property | type)):
                     yield f"{cls.__name__}.{key}", member
                 else:
-                    self._unnamed[key].append((f"{cls.__name__}.{key}", member))
+                    self._unnamed[spelt].append((f"{cls.__name__}.{key}", member))
             yield from ((base.__name__, base) for base in cls.__bases__)
 
     def _open_module(self, members: dict[str, Any]) -> None:
@@ -159,6 +176,11 @@ class Reach:
                 self.names.add(key)
                 yield from self._unnamed.pop(key, ())
                 yield key, scope.get(key)
+            for step in dis.get_instructions(code) if _IMPORT in code.co_code[::2] else ():
+                for name in (
+                    (step.argval, f"{scope.get('__package__')}.{step.argval}") if step.opcode == _IMPORT else ()
+                ):
+                    yield name, sys.modules.get(name)
 
     def _note_globals(self, scope: dict[str, Any]) -> None:
         def read() -> Contents:
@@ -186,10 +208,12 @@ def _is_slot(member: object) -> bool:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (*code.co_names, *code.co_freevars)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier() and "getattr" in code.co_names:
+            yield constant
 
 
 # Reading and writing each kind of place
@@ -219,6 +243,13 @@ def _attributes(owner: object, names: list[str]) -> Contents:
 def _fill_collection(collection: Any, contents: Contents) -> None:
     collection.clear()
     collection.update(contents) if isinstance(collection, set) else collection.extend(contents.values())
+
+
+def _fill_array(array: Any, contents: Contents) -> None:
+    if isinstance(array, bytearray):
+        array[:] = contents[""]
+    else:
+        array[...] = numpy.frombuffer(contents[""], array.dtype).reshape(array.shape)
 
 
 def _fill_cell(cell: types.CellType, contents: Contents) -> None:

@@ -16,7 +16,7 @@ from amp_fx.support import randomness, trees
 from amp_fx.support.reach import Contents, Place, Reach, entry_name
 
 _OF_A_RUN = (Tensor, fx.Proxy, torch.SymInt, torch.SymFloat, torch.SymBool)
-_MOST_KEPT = 1 << 22  # elements of a shared tensor. A larger one is data, and not state
+_MOST_KEPT = 1 << 22  # elements of a tensor. A larger one is data, and not state
 
 
 class Change(NamedTuple):
@@ -38,7 +38,7 @@ class Snapshot:
     """The contents of each place, now. As a block, it puts them back at its end."""
 
     def __init__(self, reach: Reach) -> None:
-        self._tensors = reach.shared_tensors
+        self._tensors = reach.tensors
         with tensors.no_modes():
             self._contents = [(place, place.read()) for place in reach.places]
 
@@ -48,7 +48,7 @@ class Snapshot:
             return [change for place, old in self._contents for change in _changes(place, old, place.read())]
 
     def written_tensors(self) -> list[tuple[Tensor, Tensor]]:
-        """The shared tensors that have changed since the block began, with their old values."""
+        """The tensors, other than parameters, that have changed since the block began, with their old values."""
         with tensors.no_modes():  # batch norm updates its statistics without a new version
             return [(tensor, old) for tensor, old in self._values if not trees.same_bits({"": tensor}, {"": old})]
 

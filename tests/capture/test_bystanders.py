@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+import weakref
 
 import numpy
 import pytest
@@ -121,12 +122,19 @@ def shared_caches():
         del kept[1:]
         return kept[0]
 
+    weak = weakref.WeakKeyDictionary()
+
+    class Helper:
+        def __init__(self, x):
+            self.table = weak.setdefault(Helper, make(x))
+
     cached = functools.lru_cache(maxsize=2)(lambda device: torch.arange(8.0, device=device).cos())
     return {
         "class dictionary": lambda x: Holder.by_name.setdefault("cos", make(x)),
         "class attribute": in_class,
         "closure": in_closure,
         "closed-over dictionary": lambda x: table.setdefault("cos", (make(x), 1))[0],
+        "constructor": lambda x: Helper(x).table,
         "global": in_global,
         "default": in_default,
         "lru_cache": lambda x: cached(x.device),
@@ -203,12 +211,15 @@ def test_a_fork_waits_for_the_first_capture():
     code = """
         import multiprocessing, sys, threading, time, torch, amp_fx
         torch.set_num_threads(1)
-        layers = [amp_fx.transform(torch.nn.Linear(8, 8), "cpu") for _ in range(2)]
-        (thread := threading.Thread(target=layers[0], args=(torch.ones(2, 8),))).start()
+
+        def capture():
+            amp_fx.transform(torch.nn.Linear(8, 8), "cpu", example_inputs=torch.ones(2, 8))
+
+        (thread := threading.Thread(target=capture)).start()
         fork, children = multiprocessing.get_context("fork"), []
         while thread.is_alive() and len(children) < 3:  # as Dynamo loads, and as it traces
             time.sleep(0.05)
-            children.append(fork.Process(target=layers[1], args=(torch.ones(2, 8),), daemon=True))
+            children.append(fork.Process(target=capture, daemon=True))
             children[-1].start()
         for child in children:
             child.join(60)

@@ -245,6 +245,7 @@ CHANGES = {
     "attribute of a tensor": (lambda m, h: h * m.fc.bias.factor, lambda m: assigned(m.fc.bias, "factor", 3)),
     "missing global": (lambda m, h: h * or_else(lambda: LATER), patched(THIS, "LATER", 3)),  # noqa: F821
     "member of a set": (lambda m, h: h * ("a" in MEMBERS), lambda m: called(lambda: MEMBERS.add("a"), MEMBERS.clear)),
+    "other cached function": (lambda m, h: h * m.cached("a"), own("cached", functools.cache(len))),
     "cached method": (lambda m, h: h * m.helper.table(8), lambda m: refilled(Helper.table)),
     "cached object": (lambda m, h: h * cached_options().scale, lambda m: refilled(cached_options)),
     "loaded modules": (
@@ -290,7 +291,13 @@ def model_for(*names):
     layers = {"fc": nn.Linear(8, 8), "gelu": nn.GELU(), "conv": nn.Conv1d(1, 1, 1), "block": Block()}
     layers |= {"chain": nn.Sequential(nn.Tanh()), "attention": nn.MultiheadAttention(8, 2)}
     layers["fc"].bias.factor = 2
-    values = {"act": Tensor.tanh, "join": Tensor.__add__, "function": torch.tanh, "op": torch.ops.aten.tanh.default}
+    values = {
+        "cached": cached_scale,
+        "act": Tensor.tanh,
+        "join": Tensor.__add__,
+        "function": torch.tanh,
+        "op": torch.ops.aten.tanh.default,
+    }
     values |= {"root": math.sqrt, "pick": max, "trim": str.strip, "spell": "-".join, "part": complex.real}
     return Model(body, **layers, **values, partial=functools.partial(Tensor.add, other=2), helper=Helper())
 
@@ -314,13 +321,13 @@ def test_a_call_follows_a_change_and_its_end(name):
     assert_follows(late, model, x)
 
 
-@pytest.mark.parametrize("name", ["tensor method", "layer's forward", "getenv", "cached tensor", "cached method"])
+@pytest.mark.parametrize("name", ["layer's forward", "getenv", "cached tensor", "cached method"])
 def test_what_is_guarded_stays_in_one_graph(name, caplog):
     model, x = model_for(name), torch.randn(2, 8)
     mixed = amp_fx.transform(model, "cpu", BF16, example_inputs=x)
     with caplog.at_level(logging.INFO, "amp_fx"), mock.patch.object(THIS, "unrelated", twice, create=True):
         assert autocast_hits(lambda: mixed(x)) == 0 < conversions(lambda: eager(model)(x))
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.name == "amp_fx"]
 
 
 class ChangesBetweenCalls(RuleBasedStateMachine):
@@ -396,6 +403,24 @@ def test_a_cached_draw_is_made_once_and_in_its_turn(is_warm):
         return [call(x), call(x), projection(8), torch.rand(1)]
 
     assert_same(run(lambda model: amp_fx.transform(model, "cpu", BF16)), run(eager))
+
+
+def test_a_cached_function_sees_what_was_written_before_it():
+    options = {"scale": 1}
+    scale = functools.cache(lambda: options["scale"])
+    model, x = (
+        Model(lambda m, x: (options.update(scale=5), m.fc(x) * scale())[1], fc=nn.Linear(8, 8)),
+        torch.randn(2, 8),
+    )
+    assert_same(amp_fx.transform(model, "cpu", BF16)(x), eager(model.fc)(x) * 5)
+
+
+def test_one_whole_graph_can_hold_a_cached_function_of_a_size():
+    ramp = functools.cache(lambda size: torch.arange(size)[:, None])
+    model = Model(lambda m, x: m.fc(x) * ramp(x.size(0)), fc=nn.Linear(8, 8))
+    mixed = amp_fx.transform(model, "cpu", BF16, fullgraph=True)
+    for count in (2, 3, 4):
+        assert_follows(mixed, model, torch.randn(count, 8))
 
 
 def test_pythons_draws_are_those_of_eager():

@@ -113,7 +113,26 @@ def test_small_sizes_are_right_or_refused(is_usual, form, tmp_path):
             assert_same(graph(x), eager(model)(x))
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_condition_on_sizes_that_is_no_range_is_checked(form, tmp_path):
+    model = layer(lambda self, x: self.fc(F.pad(x, (0, 0, 0, 2)) if x.size(0) % 4 else x))
+    mixed = transform(model, torch.randn(8, 8), dtype=FP16, capture=False)
+    graph = shipped(mixed, form, tmp_path)
+    assert_same(graph(x := torch.randn(12, 8)), eager(model, FP16)(x))
+    with pytest.raises(REFUSALS, match="satisfy|Guard failed"):
+        graph(torch.randn(6, 8))
+    with pytest.warns(UserWarning, match=r"Mod\(x.size\(0\), 4\)"):
+        amp_fx.export(mixed, tmp_path / "m.onnx")
+
+
 # Modes
+
+
+@pytest.mark.parametrize("inner", [nn.RReLU(), nn.MultiheadAttention(8, 2, 0.5)])
+def test_a_mode_that_only_pytorchs_own_layers_ask_for_is_checked(inner):
+    model = layer(lambda self, x: self.inner(*[self.fc(x)] * (1 if isinstance(inner, nn.RReLU) else 3)), inner=inner)
+    with pytest.raises(AssertionError, match="made in eval mode"):
+        graph_of(model, x := torch.randn(2, 8)).train()(x)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -211,6 +230,11 @@ REFUSED = {
     "rare random": (lambda m, x, h: random.choice(range(999)) or h.zero_(), "random generator"),
     "NumPy": (lambda m, x, h: h.mul_(numpy.random.rand()), "random generator"),
     "own generator": (lambda m, x, h: h.mul_(m.generator.random()), "model.generator"),
+    "new generator": (lambda m, x, h: h.add_(numpy.random.default_rng().random() * 1e9), "differ for the example"),
+    "largest size": (
+        lambda m, x, h: (setattr(m, "most", max(getattr(m, "most", 0), x.size(0))), h.add_(m.most)),
+        "model.most",
+    ),
     "seed": (lambda m, x, h: torch.manual_seed(1), "set no seed"),
     "data": (lambda m, x, h: setattr(m.fc.bias, "data", m.fc.bias.data * 2), "assigns to `.data`"),
 }
@@ -223,7 +247,7 @@ def test_a_side_effect_is_an_error_that_names_it(name):
     model = layer(lambda self, x: (h := self.fc(x), effect(self, x, h))[0], **own)
     model.state = torch.zeros(())
     with pytest.raises(amp_fx.AmpFxError, match=named):
-        graph_of(model, torch.randn(2, 8))
+        graph_of(model, torch.randn(4, 8))
     assert not (LOG or model.log or model.calls or model.state or hasattr(model, "seen"))
 
 
@@ -248,6 +272,14 @@ def test_a_buffer_that_is_assigned_to_is_carried_along(wrap, form, tmp_path):
         return [call(x) for _ in range(3)]
 
     assert_same(run(lambda model, x: shipped(transform(model, x), form, tmp_path)), run(lambda model, x: eager(model)))
+
+
+def test_a_plain_tensor_that_is_written_to_starts_where_it_was():
+    model, x = layer(lambda self, x: self.fc(x) * self.steps.add_(1)), torch.randn(2, 8)
+    model.steps = torch.zeros(())
+    graph = graph_of(model, x)
+    assert model.steps == 0
+    assert_same([graph(x), graph(x)], [eager(model.fc)(x) * count for count in (1, 2)])
 
 
 def filled_at_first(self, x):

@@ -29,6 +29,7 @@ def fused_step(weight, new):
 WRITES = {
     "assign": lambda weight, new: setattr(weight, "data", new.to(weight.dtype)),
     "assign in float32": lambda weight, new: setattr(weight, "data", new),
+    "transpose": lambda weight, new: setattr(weight, "data", weight.data.t() if len(weight) == 16 else new),
     "lerp": lambda weight, new: weight.data.lerp_(new.to(weight.dtype), 0.5),
     "one value": lambda weight, new: weight.data.view(-1)[-1:].fill_(5),
     "NumPy": lambda weight, new: weight.detach().view(torch.int16).numpy().fill(15000),
@@ -75,6 +76,7 @@ def test_a_write_to_a_constant_from_outside_is_followed():
     frozen(x)
     table.data.mul_(2)
     assert_same(frozen(x), eager(torch.matmul)(x, table))
+    assert table.resize_(16, 8).fill_(1).sum() == 128
 
 
 @pytest.mark.parametrize("scale", [1e6, 1e-9])
@@ -113,7 +115,14 @@ def swap_rows(data):
 
 
 @pytest.mark.parametrize(
-    "write", [lambda data: data[1:20].zero_(), lambda data: data[7, 101].add_(1e-3), swap_rows, torch.Tensor.neg_]
+    "write",
+    [
+        lambda data: data[1:20].zero_(),
+        lambda data: data[7, 101].add_(1e-3),
+        swap_rows,
+        torch.Tensor.neg_,
+        lambda data: data[2:4].neg_(),
+    ],
 )
 def test_recompute_notices_a_write_to_any_part_of_a_weight(write):
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))

@@ -16,9 +16,11 @@ from torch._dynamo.variables.base import VariableTracker as Variable
 
 from amp_fx.capture.dynamo.tracing import behind, break_graph
 from amp_fx.compat import dispatcher, tensors
+from amp_fx.policy import operators
 from amp_fx.runtime import context, regions
 from amp_fx.runtime.context import Call
 from amp_fx.support.errors import first_line
+from amp_fx.support.reach import Reach
 
 
 def is_users(function: Any) -> bool:
@@ -26,12 +28,13 @@ def is_users(function: Any) -> bool:
     return hasattr(function, "cache_info") and (function.__module__ or "").partition(".")[0] not in ("torch", "amp_fx")
 
 
-def call(
-    frame: Translator, function: Callable[..., object], args: list[Variable], kwargs: dict[str, Variable]
-) -> Variable:
+def call(frame: Translator, function: Any, args: list[Variable], kwargs: dict[str, Variable]) -> Variable:
     """The result of the call, with its guards."""
     named = {name: _argument(frame, value) for name, value in kwargs.items()}
     bound = functools.partial(function, *(_argument(frame, value) for value in args), **named)
+    if _reads_what_is_written(frame, bound):
+        break_graph("a function under lru_cache must see what has been written before it")
+    before = function.cache_info()
     try:
         with (
             tensors.no_modes(),
@@ -41,17 +44,41 @@ def call(
             result = bound()
     except Exception as error:
         break_graph(f"a function under lru_cache must run in its turn ({first_line(error)})")
+    if before.currsize == before.maxsize and function.cache_info().misses > before.misses:
+        break_graph("a function under lru_cache has more results than its cache keeps")
     is_literal = all(isinstance(leaf, bool | int | float | str | None) for leaf in tensors.tree_leaves(result))
     fetch = bound if is_literal else functools.partial(_from_cache, bound)
     name = frame.output.install_global_by_id("__amp_fx_cached", fetch)
     return Variable.build(frame, result, CallFunctionNoArgsSource(GlobalSource(name)))
 
 
+def inlined(frame: Translator, trace: Callable[[], Variable]) -> Variable:
+    """Where one graph must serve all sizes, the body is traced, provided that it would give the same each time."""
+    known = len(frame.output.graph.nodes)
+    result = trace()
+    for node in list(frame.output.graph.nodes)[known:]:
+        ops = (op for name in operators.lookup(node.target) for op in dispatcher.overloads(name))
+        if any(torch.Tag.nondeterministic_seeded in op.tags for op in ops):
+            break_graph("a function under lru_cache draws random numbers, for a size that varies")
+    return result
+
+
+def _reads_what_is_written(frame: Translator, bound: Callable[[], object]) -> bool:
+    """Dynamo puts the frame's writes off until the graph has run."""
+    effects = frame.output.side_effects
+    written = {
+        key: found for key, found in effects.id_to_variable.items() if found.source and effects.is_modified(found)
+    }
+    if not written:
+        return False
+    reach = Reach({"": bound})
+    names = (getattr(found.source, "global_name", getattr(found.source, "member", None)) for found in written.values())
+    return not written.keys().isdisjoint(map(id, reach.found)) or not reach.names.isdisjoint(names)
+
+
 def _argument(frame: Translator, variable: Variable) -> object:
     variable = variable.realize()
     if variable.source and (value := behind(variable)) is not None and hasattr(value, "__dict__"):
-        if frame.output.side_effects.has_pending_mutation(variable):
-            break_graph("a function under lru_cache must see what has been written to its argument")
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
         return value
     if not variable.is_python_constant():

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._dynamo import exc
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
@@ -243,6 +244,12 @@ def _call_wrapped(
 ) -> object:
     """The source would be inlined, past a cache, the autocast rules of TorchScript or the backend of a compile."""
     if memoised.is_users(function.wrapper_obj):
+        if function.source and not function.self_args():
+            install_guard(function.source.make_guard(GuardBuilder.ID_MATCH))
+        if tracing.reports_is_compiling and any(
+            isinstance(arg.realize(), SymNodeVariable) for arg in (*args, *kwargs.values())
+        ):
+            return memoised.inlined(frame, lambda: call(function, frame, args, kwargs))
         return memoised.call(frame, function.wrapper_obj, [*function.self_args(), *args], kwargs)
     if isinstance(function.wrapper_obj, getattr(torch.jit, "ScriptFunction", ())) and State.current().enabled:
         raise ScriptBreak(f"{getattr(function.wrapper_obj, 'name', 'it')} is a TorchScript function")
