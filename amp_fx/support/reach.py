@@ -1,6 +1,7 @@
 """The Python state that a model can reach: what it holds itself, and what its code names in classes and modules.
 
-The walk reads code and runs none. It does not enter PyTorch or the standard library, except for random generators.
+The walk reads code and runs none. It enters the user's own code, and the installed libraries that the model's parts
+come from. Of PyTorch, NumPy and the standard library it notes only random generators.
 """
 
 import collections
@@ -13,7 +14,9 @@ import itertools
 import operator
 import pickle
 import random
+import site
 import sys
+import sysconfig
 import threading
 import types
 import weakref
@@ -34,9 +37,18 @@ _OPEN_CLASSES = (
     weakref.WeakKeyDictionary, weakref.WeakValueDictionary,
 )  # fmt: skip
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords", "bit_generator")
-# Special methods are called without being named. These are not, while a model runs.
-_NOT_IMPLICIT = ("__deepcopy__", "__eq__", "__getstate__", "__hash__", "__init_subclass__", "__repr__", "__setstate__")
-_IMPORT = dis.opmap["IMPORT_NAME"]
+# In a library, which is large, only these special methods are followed without being named.
+_IMPLICIT = (
+    "__call__",
+    "__enter__",
+    "__exit__",
+    "__getattr__",
+    "__getitem__",
+    "__iter__",
+    "__setattr__",
+    "__setitem__",
+)
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), site.getusersitepackages())
 _CACHED = type(functools.cache(print))
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 _MOST_OPENED = 10_000  # items of one container. A larger one is data, and not state
@@ -72,6 +84,7 @@ class Reach:
         self._unnamed = collections.defaultdict[str, list[tuple[str, object]]](list)  # members that none does yet
         self._own, self._shared = collections.deque(roots.items()), collections.deque[tuple[str, object]]()
         self._seen: dict[int, object] = {}
+        self._libraries: set[str] = set()  # that the model's own parts come from
         for pending in (self._own, self._shared) if with_shared else (self._own,):
             while pending:
                 name, value = pending.popleft()
@@ -94,6 +107,8 @@ class Reach:
         if issubclass(kind, Tensor):
             self.tensors.append(value)
         elif issubclass(kind, type | types.ModuleType | types.FunctionType | _CACHED) and not is_shared:
+            owners = value.__mro__ if issubclass(kind, type) else () if issubclass(kind, types.ModuleType) else (value,)
+            self._libraries.update(_package(owner.__module__) for owner in owners)
             del self._seen[id(value)]
             self._shared.append((name, value))
         elif issubclass(kind, type):
@@ -126,9 +141,11 @@ class Reach:
                 note(functools.partial(_items, value), functools.partial(_fill_collection, value))
             yield from ((f"{name}[{place}]", item) for place, item in enumerate(list(value)[:_MOST_OPENED]))
         else:
-            yield from self._open_object(name, value, note)
+            yield from self._open_object(name, value, note, is_shared)
 
-    def _open_object(self, name: str, value: Any, note: Callable[..., None]) -> Iterator[tuple[str, object]]:
+    def _open_object(
+        self, name: str, value: Any, note: Callable[..., None], is_shared: bool
+    ) -> Iterator[tuple[str, object]]:
         kind = type(value)
         if kind is types.FunctionType:
             yield from self._open_function(value)
@@ -136,7 +153,9 @@ class Reach:
             entries = [found for found in gc.get_referents(value) if type(found) is dict and found is not vars(value)]
             note(entries[-1].copy, lambda old: [entries[-1].pop(key) for key in entries[-1].keys() - old.keys()])
             yield name, value.__wrapped__
-        elif issubclass(kind, _OPEN_CLASSES) or not _is_closed(kind.__module__):
+        elif issubclass(kind, _OPEN_CLASSES) or (
+            self._may_enter(kind.__module__) if is_shared else not _is_closed(kind.__module__)
+        ):
             yield kind.__name__, kind
             if slots := [key for base in kind.__mro__ for key, slot in vars(base).items() if _is_slot(slot)]:
                 note(functools.partial(_attributes, value, slots), functools.partial(_fill_attributes, value, slots))
@@ -147,20 +166,20 @@ class Reach:
             yield from ((name, getattr(value, key)) for key in _WRAPPED if hasattr(kind, key))
 
     def _open_class(self, cls: type) -> Iterator[tuple[str, object]]:
-        if not _is_closed(cls.__module__):
+        if self._may_enter(cls.__module__):
             fill = functools.partial(_fill_class, cls)
             self.places.append(Place(f"{cls.__name__}.", cls, True, vars(cls).copy, fill))
+            is_users = not _is_installed(cls.__module__)
             for key, member in vars(cls).copy().items():
-                spelt = cls.__name__ if key in ("__init__", "__post_init__") else key
-                is_named = spelt in self.names or (spelt.startswith("__") and key not in _NOT_IMPLICIT)
+                is_named = key in self.names or key in _IMPLICIT or (is_users and key.startswith("__"))
                 if is_named or not (inspect.isroutine(member) or isinstance(member, property | type)):
                     yield f"{cls.__name__}.{key}", member
-                else:
-                    self._unnamed[spelt].append((f"{cls.__name__}.{key}", member))
+                elif key != "__init__":
+                    self._unnamed[key].append((f"{cls.__name__}.{key}", member))
             yield from ((base.__name__, base) for base in cls.__bases__)
 
     def _open_module(self, members: dict[str, Any]) -> None:
-        if not _is_closed(name := members.get("__name__", "")) or name in _LEADING_TO_GENERATORS:
+        if self._may_enter(name := members.get("__name__", "")) or name in _LEADING_TO_GENERATORS:
             self._note_globals(members)
             for key, member in members.copy().items():
                 (self._shared if key in self.names else self._unnamed[key]).append((f"{name}.{key}", member))
@@ -168,19 +187,20 @@ class Reach:
     def _open_function(self, function: types.FunctionType) -> Iterator[tuple[str, object]]:
         code, scope = function.__code__, function.__globals__
         yield from zip(code.co_freevars, function.__closure__ or (), strict=True)  # a decorator's function, perhaps
-        if not _is_closed(scope.get("__name__", "")):
+        if self._may_enter(module := scope.get("__name__", "")):
             self._note_globals(scope)
             yield f"{function.__name__}.", vars(function)
             yield f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
             for key in _names_in(code):
-                self.names.add(key)
+                if key != "__init__":  # that of a library's base class names all that the library has
+                    self.names.add(key)
                 yield from self._unnamed.pop(key, ())
                 yield key, scope.get(key)
-            for step in dis.get_instructions(code) if _IMPORT in code.co_code[::2] else ():
-                for name in (
-                    (step.argval, f"{scope.get('__package__')}.{step.argval}") if step.opcode == _IMPORT else ()
-                ):
-                    yield name, sys.modules.get(name)
+            if not _is_installed(module):
+                yield from ((name, sys.modules.get(name)) for name in _imports_in(code, scope.get("__package__")))
+
+    def _may_enter(self, module: str) -> bool:
+        return not _is_closed(module) and (not _is_installed(module) or _package(module) in self._libraries)
 
     def _note_globals(self, scope: dict[str, Any]) -> None:
         def read() -> Contents:
@@ -200,7 +220,22 @@ def entry_name(name: str, key: object) -> str:
 
 
 def _is_closed(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _CLOSED
+    return _package(module) in _CLOSED
+
+
+def _package(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _is_installed(module: object) -> bool:
+    file = getattr(sys.modules.get(_package(module)), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and file.startswith(_INSTALLED)
+
+
+def _imports_in(code: types.CodeType, package: object) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            yield from (step.argval, f"{package}.{step.argval}")
 
 
 def _is_slot(member: object) -> bool:
@@ -208,7 +243,7 @@ def _is_slot(member: object) -> bool:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
+    yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
