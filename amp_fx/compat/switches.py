@@ -10,6 +10,7 @@ from torch.nn.modules import module
 
 _C = torch._C
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+_ABOUT_BACKENDS = ("torch.backends", "torch.nn.attention")
 _FLAGS: list[Callable[[], object]] = [
     *(getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION),
     _C._get_sdp_priority_order,
@@ -26,11 +27,23 @@ _EINSUM = vars(torch.backends.opt_einsum)
 Switches = list[object]
 
 
-def current() -> Switches:
-    """Equal for as long as none of them changes."""
-    found = [*map(operator.call, _FLAGS)]
-    found += _EINSUM.get("enabled"), _EINSUM.get("strategy"), _autocast_rules(len(torch.library._impls))
-    return [*found, *map(list, HOOKS)] if any(HOOKS) else found
+def backends() -> Switches:
+    """Those that choose among kernels."""
+    return [*map(operator.call, _FLAGS), _EINSUM.get("enabled"), _EINSUM.get("strategy")]
+
+
+def may_read_backends(value: object) -> bool:
+    """Whether traced code could learn of `backends` through this module, class, function or object."""
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return value is _C or vars(value).get("__name__", "").startswith(_ABOUT_BACKENDS)
+    owner = value if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType) else kind
+    return owner.__module__ == "torch._C" or (owner.__module__ or "").startswith(_ABOUT_BACKENDS)
+
+
+def others() -> object:
+    """The global hooks, and the autocast rules that Python has registered."""
+    return _autocast_rules(len(torch.library._impls)), any(HOOKS) and [*map(list, HOOKS)]
 
 
 @functools.lru_cache(maxsize=1)

@@ -66,10 +66,9 @@ class Layouts:
     def are_unchanged(self) -> bool:
         """Whether each is still where it was."""
         if not self._is_like(*self._held):
-            if any(
-                (new.shape, new.stride()) != (old.shape, old.stride())
-                for new, old in zip(self._held, self._memory, strict=True)
-            ):
+            with tensors.no_modes():  # a tracer would record the sizes
+                now, before = ([(found.shape, found.stride()) for found in held] for held in (self._held, self._memory))
+            if now != before:
                 return False
             self._is_like = self._matcher()
         return [*map(_address, self._held)] == self._addresses

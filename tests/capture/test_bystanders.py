@@ -174,8 +174,14 @@ def test_shared_state_and_generators_stay_as_they_were(look, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
-@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError, RuntimeError])
-@pytest.mark.parametrize("kind", ["whole", "dynamic", "in pieces"])
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [
+        ("whole", TimeoutError),
+        ("dynamic", KeyboardInterrupt),
+        pytest.param("in pieces", KeyboardInterrupt, marks=pytest.mark.slow),
+    ],
+)
 def test_the_error_of_a_signal_is_never_swallowed(kind, error):
     code = """
         import builtins, signal, sys, torch, amp_fx

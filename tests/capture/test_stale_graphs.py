@@ -273,7 +273,7 @@ CHANGES = {
     ),
     "cudnn's tf32": (
         lambda m, h: h * torch.backends.cudnn.allow_tf32,
-        lambda m: assigned(torch.backends.cudnn, "allow_tf32", False),
+        lambda m: called(lambda: torch._C._set_cudnn_allow_tf32(False), lambda: torch._C._set_cudnn_allow_tf32(True)),
     ),
     "reduced sums": (
         lambda m, h: h * torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,

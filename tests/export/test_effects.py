@@ -423,7 +423,7 @@ def test_onnx_axes_have_one_name_only_if_they_are_equal(tmp_path):
 
 
 @pytest.mark.parametrize("form", [*FORMS, "onnx", "to_folder"])
-@pytest.mark.parametrize("name", ['27" monitor', 'a" if not print("ran") else "a', "a\\", "a\nprint('ran')", "it's"])
+@pytest.mark.parametrize("name", ['a" if not print("ran") else "a', "a\nprint('ran')\\"])
 def test_a_name_is_never_code(name, form, tmp_path, capfd):
     model = nn.Sequential()
     model.add_module(

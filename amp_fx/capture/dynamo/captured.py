@@ -58,7 +58,7 @@ class Captured:
         self.changed_objects = frontend.objects_with_side_effects()
         self.io_dtypes: list[torch.dtype] | None = None  # what the model gives without casting, once that is known
         self._shares_casts = form.shares_weights
-        self._switches, self._may_run_again = switches.current(), span.tracing.is_call
+        self._may_run_again = span.tracing.is_call
         given = [span.tracing.frozen_weights.get(id(example), example) for example in examples]
         self.needs_grad = frozen is None or frozen.needs_grad(given)
         _name_modules(module, model, span.root)
@@ -70,6 +70,8 @@ class Captured:
             else self._folding(frozen, form, given, signature)
         )
         self.lowered = lower(Traced(module.graph, module, CallSite.current(), signature), settings.rulebook, target)
+        span.tracing.definitions.reads_backends |= backend is not None or any(map(_has_backends, module.graph.nodes))
+        self._backends = switches.backends() if span.tracing.definitions.reads_backends else None
         kept = self.lowered.folding.kept if self.lowered.folding else []
         self._kept_weights = [place for place, index in enumerate(kept) if given[index] is not examples[index]]
         self._compiled = None if backend is None else self._handed_to(backend, module, examples, given)
@@ -117,7 +119,8 @@ class Captured:
                 if torch.is_inference_mode_enabled() != inference:
                     traceback.clear_frames(error.__traceback__)
                 torch.set_grad_enabled(lowered.site.grad)  # a graph has no `finally` around its blocks
-                switches.restore_attention(self._switches)
+                if self._backends is not None:
+                    switches.restore_attention(self._backends)
                 if self._may_run_again and is_worth_a_plain_run(error) and not lowered.writes_to_inputs:
                     raise GraphFailed from None
                 raise
@@ -161,6 +164,12 @@ class Captured:
                 examples = [*(examples[place] for place in folding.kept), *constants]
                 module = frontend.with_static_inputs(module, traced, len(constants))
             return backend(module, examples)
+
+
+def _has_backends(node: fx.Node) -> bool:
+    """Whether a backend's switch may bear on the layout of this call's result, or on how it was opened up."""
+    is_opened = isinstance(node.target, dispatcher.Op | dispatcher.HigherOrderOp) or node.op == "get_attr"
+    return is_opened or any(tensor.dim() > 2 for tensor in graphs.tensors_of(node)) or "conv" in str(node.target)
 
 
 def _signature(graph: fx.Graph, examples: list[object], model: nn.Module, batch: Batch | None) -> Signature:

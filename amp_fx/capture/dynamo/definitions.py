@@ -2,7 +2,8 @@
 
 1. each class that it met has the same methods and descriptors, as has `torch.nn.functional`;
 2. each name that the traced code spells is present or absent as it was, in classes, modules and functions;
-3. each function that it inlined has the same code and defaults.
+3. each function that it inlined has the same code and defaults;
+4. the switches of the process are as they were. Those of the backends count where they may have been read.
 
 Dynamo guards plain values itself. Nothing is compared until a dictionary's version has changed.
 """
@@ -15,6 +16,7 @@ import types
 import torch
 import torch.nn.functional as F
 
+from amp_fx.compat import switches
 from amp_fx.compat.patching import version_of
 from amp_fx.support import source
 
@@ -32,6 +34,8 @@ class Definitions:
         self._namespaces: dict[int, Namespace] = {id(vars(F)): vars(F)}
         self._whole = set(self._namespaces)  # those whose members are also called without being named
         self._functions: dict[object, None] = {}
+        self._switches, self._backends = switches.others(), switches.backends()
+        self.reads_backends = False  # the traced code may have, or a kernel of the graph
         self.note_value(torch.Tensor)
 
     def note_code(self, code: types.CodeType, scope: Namespace, function: object) -> None:
@@ -49,6 +53,7 @@ class Definitions:
     def note_value(self, value: object) -> None:
         """The traced code has come upon `value`."""
         kind = type(value)
+        self.reads_backends |= switches.may_read_backends(value)
         if kind is types.ModuleType or kind is types.FunctionType:
             owner = vars(value).get("__name__") or value.__module__ or ""
             if owner.partition(".")[0] not in ("torch", "amp_fx"):
@@ -66,8 +71,10 @@ class Definitions:
         self._parts = list(map(_parts_of, self._functions))
         self._versions = list(map(version_of, self._watched))
 
-    def are_unchanged(self) -> bool:
-        """Whether a new trace would find the same."""
+    def are_unchanged(self, variables: object) -> bool:
+        """Whether a new trace would find the same, whatever the frame's `variables`."""
+        if switches.others() != self._switches or (self.reads_backends and switches.backends() != self._backends):
+            return False
         if (versions := [*map(version_of, self._watched)]) != self._versions:
             for namespace, expected, now, before in zip(
                 self._watched, self._expected, versions, self._versions, strict=True

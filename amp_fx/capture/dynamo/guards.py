@@ -1,5 +1,6 @@
 """Dynamo's guards: ours beside them, and without those that cannot change a result. Each is checked at every call."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from torch._guards import Guard, Source
 
 from amp_fx.capture.dynamo import interrupts
 from amp_fx.capture.dynamo.definitions import Definitions
-from amp_fx.compat import switches
 
 
 def require(output: OutputGraph, holds: Callable[..., bool], sources: Sequence[Source], wording: str) -> None:
@@ -36,16 +36,14 @@ def require_same(find: Callable[[], object], wording: str) -> None:
 
 
 def require_unchanged(output: OutputGraph, definitions: Definitions) -> None:
-    """Use the graph only with the definitions that its trace reads, and with the present switches of the process."""
-    expected, reference = switches.current(), weakref.ref(definitions)  # Dynamo keeps its guards for good
-
-    def holds(variables: object) -> bool:
-        return switches.current() == expected and (known := reference()) is not None and known.are_unchanged()
+    """Use the graph only with the definitions that its trace reads."""
+    reference: Any = weakref.ref(definitions)  # Dynamo keeps its guards for good
 
     def add(builder: Any, guard: Guard) -> None:
-        reference().settle()  # type: ignore[union-attr]
+        reference().settle()
+        check = functools.partial(Definitions.are_unchanged, weakref.proxy(reference()))
         wording = "the definitions of classes and functions, global hooks and backend flags"
-        builder.guard_manager.root.add_epilogue_lambda_guard(interrupts.shielded(holds), [wording], None)
+        builder.guard_manager.root.add_epilogue_lambda_guard(interrupts.shielded(check), [wording], None)
 
     output.guards.add(Guard(GlobalStateSource(), add))
 
