@@ -41,7 +41,8 @@ def require_unchanged(output: OutputGraph, definitions: Definitions) -> None:
 
     def add(builder: Any, guard: Guard) -> None:
         reference().settle()
-        check = functools.partial(Definitions.are_unchanged, weakref.proxy(reference()))
+        known: Any = weakref.proxy(reference())
+        check = functools.partial(Definitions.are_unchanged, known)
         wording = "the definitions of classes and functions, global hooks and backend flags"
         builder.guard_manager.root.add_epilogue_lambda_guard(interrupts.shielded(check), [wording], None)
 
