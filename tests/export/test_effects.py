@@ -352,7 +352,7 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize("name", ["Mixtral", pytest.param("Qwen3Moe", marks=pytest.mark.slow), "XLNet"])
 def test_mixtures_of_experts_and_xlnet(name):
     sizes = TINY | {"num_key_value_heads": 2, "use_cache": False} | (EXPERTS[name] or {})
     sizes = {"vocab_size": 50, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16} if name == "XLNet" else sizes

@@ -75,6 +75,7 @@ def test_frozen_modules_and_functions():
     assert compare(torch.mm, [(x, x)]).bit_equal
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batches():
     counts = []
 

@@ -45,12 +45,14 @@ def test_each_public_name_has_an_example_that_holds(name):
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
+def marks_of(notebook):
+    return [pytest.mark.pretrained] * ("from_pretrained" in notebook) + [pytest.mark.slow] * ("Trainer(" in notebook)
+
+
 @pytest.mark.parametrize(
     "path",
     [
-        pytest.param(
-            path, id=path.stem, marks=[pytest.mark.pretrained] * ("from_pretrained" in path.read_text("utf-8"))
-        )
+        pytest.param(path, id=path.stem, marks=marks_of(path.read_text("utf-8")))
         for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
     ],
 )
