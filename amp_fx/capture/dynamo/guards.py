@@ -37,11 +37,10 @@ def require_same(find: Callable[[], object], wording: str) -> None:
 
 def require_unchanged(output: OutputGraph, definitions: Definitions) -> None:
     """Use the graph only with the definitions that its trace reads."""
-    reference: Any = weakref.ref(definitions)  # Dynamo keeps its guards for good
+    known: Any = weakref.proxy(definitions)  # Dynamo keeps its guards for good
 
     def add(builder: Any, guard: Guard) -> None:
-        reference().settle()
-        known: Any = weakref.proxy(reference())
+        known.settle()
         check = functools.partial(Definitions.are_unchanged, known)
         wording = "the definitions of classes and functions, global hooks and backend flags"
         builder.guard_manager.root.add_epilogue_lambda_guard(interrupts.shielded(check), [wording], None)
