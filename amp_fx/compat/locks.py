@@ -1,14 +1,27 @@
 """The locks of the whole process. A fork waits for them, since its child has no thread that would let go of one."""
 
+import contextlib
+import functools
 import os
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 tracing = threading.RLock()  # held for as long as a tracer is loaded or runs, since tracers change globals
 registering = threading.RLock()  # held for a moment, to put on or take off a patch, a wrapper or a kernel
 
 _held: list[Any] = []
+
+
+class cached_property(functools.cached_property[Value]):  # noqa: TID251
+    """Without the lock that Python 3.11 shares among all instances, and for which no fork waits."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        super().__init__(function)
+        self.lock = contextlib.nullcontext()
 
 
 def _acquire() -> None:

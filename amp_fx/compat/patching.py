@@ -11,7 +11,6 @@ These few changes to the process last longer, and do nothing outside a call:
 """
 
 import contextlib
-import functools
 import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -55,7 +54,7 @@ class Patch:
     def __init__(self, target: str, substitute: Callable[..., object]) -> None:
         self.target, self.substitute = target, substitute  # which takes the original
 
-    @functools.cached_property
+    @locks.cached_property
     def place(self) -> tuple[object, str] | None:
         """The owner of the attribute and its name, if this torch has it."""
         module, _, paths = self.target.partition(":")
@@ -99,25 +98,30 @@ class Replaced:
     def __init__(self, owner: object, name: str, substitute: Callable[..., object], *arguments: object) -> None:
         self._owner, self._name, self._substitute, self._arguments = owner, name, substitute, arguments
 
+    # An interrupt can come between any two of these steps, and the next block must still work.
+
     def __enter__(self) -> None:
         owner, name = self._owner, self._name
         with locks.registering:
+            present = vars(owner).get(name, ABSENT)
             if (users := _users.get(key := (id(owner), name))) is None:
-                found = vars(owner).get(name, ABSENT)
-                made = self._substitute(getattr(owner, name) if found is ABSENT else found, *self._arguments)
-                _write(owner, name, made)
-                _users[key] = [(found, made)]
+                made = self._substitute(getattr(owner, name) if present is ABSENT else present, *self._arguments)
+                users = _users[key] = [(present, made)]
             else:
                 users.append(users[0])
+            if present is users[0][0]:
+                _write(owner, name, users[0][1])
 
     def __exit__(self, *exception: object) -> None:
         owner, name = self._owner, self._name
         with locks.registering:
-            found, made = (users := _users[key := (id(owner), name)]).pop()
-            if not users:
-                del _users[key]
-                if vars(owner).get(name, ABSENT) is made:
-                    _write(owner, name, found)
+            found, made = (users := _users[key := (id(owner), name)])[0]
+            if len(users) > 1:
+                users.pop()
+                return
+            if vars(owner).get(name, ABSENT) is made:
+                _write(owner, name, found)
+            del _users[key]
 
 
 def _write(owner: object, name: str, value: object) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx, nn
 
+from amp_fx.compat import locks
 from amp_fx.compat.state import State
 from amp_fx.compat.tensors import KeyPath, TreeSpec
 from amp_fx.passes import (
@@ -133,7 +134,7 @@ class Lowered:
         """What runs at each call: `graph`, without what is folded."""
         return self.graph if self.folding is None else self.folding.body
 
-    @functools.cached_property
+    @locks.cached_property
     def function(self) -> Callable[..., object]:
         """`body`, as a function of its placeholders."""
         return functools.partial(peephole.function_of(self.body), self.owner)
@@ -145,7 +146,7 @@ class Lowered:
             decision.action and not isinstance(decision.action, Recurse) for _, decision in _decisions(self.graph)
         )
 
-    @functools.cached_property
+    @locks.cached_property
     def writes_to_inputs(self) -> bool:
         """Whether a run that fails may have changed something."""
         return any(node.op == "placeholder" for node in aliases.written(self.graph))

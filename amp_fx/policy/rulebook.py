@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field, replace
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, locks
 from amp_fx.compat.dispatcher import Op
 from amp_fx.policy import files, operators
 from amp_fx.policy.files import Document
@@ -38,22 +38,22 @@ class Rulebook:
     def __reduce__(self) -> tuple[type, tuple[str, Policy]]:
         return Rulebook, (self.device, self.policy)
 
-    @functools.cached_property
+    @locks.cached_property
     def is_native(self) -> bool:
         """Whether eager autocast alone would do what this rulebook asks."""
         return self.policy == _own_policy(self.device)
 
-    @functools.cached_property
+    @locks.cached_property
     def has_native_table(self) -> bool:
         """Whether autocast itself follows the table, so that only overrides are left to us."""
         return Policy(replace(document_of(self.policy), overrides=())) == _own_policy(self.device)
 
-    @functools.cached_property
+    @locks.cached_property
     def needs_only_autocast(self) -> bool:
         """Whether it asks for no more than regions around modules, so that no operator has to be intercepted."""
         return self.has_native_table and not any(override.ops for override in self.policy.overrides)
 
-    @functools.cached_property
+    @locks.cached_property
     def overrides_operators_everywhere(self) -> bool:
         """Whether an override of operators holds outside any module that it names."""
         return any(not override.selects_modules for override in self.policy.overrides)

@@ -1,13 +1,13 @@
 """The checked arguments of `transform`."""
 
 import dataclasses
-import functools
 import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from amp_fx.compat import locks
 from amp_fx.compat.state import Block, State
 from amp_fx.policy.policy import Policy, PolicySource
 from amp_fx.policy.rulebook import Rulebook, default_policy
@@ -27,7 +27,7 @@ class Options:
     capture: bool | None = None
     recompute: bool = False
 
-    @functools.cached_property
+    @locks.cached_property
     def asks_for_graphs(self) -> bool:
         """Whether applied models, and the modules that methods call, run as graphs too."""
         is_implied = self.recompute or self.fullgraph or self.dynamic is not None
@@ -52,7 +52,7 @@ class Settings(Options):
     rulebook: Rulebook
     dtype: torch.dtype
 
-    @functools.cached_property
+    @locks.cached_property
     def device(self) -> str:
         """The type of device whose tensors are cast."""
         return self.rulebook.device
@@ -64,7 +64,7 @@ class Settings(Options):
             enabled = True
         return Block(device, dtype, enabled)
 
-    @functools.cached_property
+    @locks.cached_property
     def autocast(self) -> tuple[str, torch.dtype, bool | None]:
         """The device, the dtype and the flag of that block."""
         if torch.amp.is_autocast_available(self.device):

@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import itertools
+import linecache
 import multiprocessing
 import random
 import signal
+import sys
 import threading
 import time
+import types
 import weakref
 
 import numpy
@@ -16,6 +20,7 @@ from oracle import Model, assert_same, eager, mlp, run_python, transform
 from torch import nn
 
 import amp_fx
+from amp_fx.compat import patching
 
 X = torch.ones(2, 8)
 LOOKS = {
@@ -175,12 +180,7 @@ def test_shared_state_and_generators_stay_as_they_were(look, tmp_path):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 @pytest.mark.parametrize(
-    ("kind", "error"),
-    [
-        ("whole", TimeoutError),
-        ("dynamic", KeyboardInterrupt),
-        pytest.param("in pieces", KeyboardInterrupt, marks=pytest.mark.slow),
-    ],
+    ("kind", "error"), [("whole", TimeoutError), ("dynamic", KeyboardInterrupt), ("in pieces", RuntimeError)]
 )
 def test_the_error_of_a_signal_is_never_swallowed(kind, error):
     code = """
@@ -232,3 +232,29 @@ def test_a_fork_waits_for_the_first_capture():
         print({child.exitcode for child in children})
     """
     assert run_python(code) == "{0}\n"
+
+
+def test_an_interrupt_at_any_step_leaves_a_patch_usable():
+    kept = []
+
+    def use():
+        with patching.Replaced(owner, "value", lambda own: f"for {own}"):
+            return owner.value
+
+    def interrupt_at(steps):
+        def trace(frame, event, argument):
+            is_ours = frame.f_code.co_filename == patching.__file__ and event == "line"
+            if is_ours and "with " not in linecache.getline(patching.__file__, frame.f_lineno) and not next(steps):
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    for step in range(20):
+        owner, outer = types.SimpleNamespace(value="own"), sys.gettrace()
+        kept.append(owner)  # so that no id comes twice
+        sys.settrace(interrupt_at(itertools.count(step, -1)))
+        with contextlib.suppress(KeyboardInterrupt):
+            use()
+        sys.settrace(outer)
+        assert use() == "for own"
