@@ -486,3 +486,40 @@ def test_an_edit_made_without_inputs_does_not_outlive_what_it_read():
     model.factor = 3
     with pytest.raises(amp_fx.AmpFxError, match="does not hold for this call"):
         mixed(x)
+
+
+@pytest.mark.parametrize("place", ["class", "global", "dictionary", "object", "ctx"])
+def test_a_custom_backward_reads_state_when_it_runs(place, monkeypatch):
+    table, held = {"scale": 2}, types.SimpleNamespace(scale=2)
+    read = {
+        "class": lambda ctx: Reversal.scale,
+        "global": lambda ctx: SCALE,
+        "dictionary": lambda ctx: table["scale"],
+        "object": lambda ctx: ctx.held.scale,
+        "ctx": lambda ctx: ctx.scale * math.pi,
+    }[place]
+
+    class Reversal(torch.autograd.Function):
+        scale = 2
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.held, ctx.scale = held, held.scale
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * -read(ctx)
+
+    def gradient(call):
+        Reversal.scale = table["scale"] = held.scale = 2
+        with monkeypatch.context() as patched:
+            result = call(torch.ones(2, 8))
+            Reversal.scale = table["scale"] = held.scale = 3
+            patched.setitem(globals(), "SCALE", 3)
+            return torch.autograd.grad(result.sum(), model.fc.weight)
+
+    model = Model(lambda m, x: Reversal.apply(m.fc(x)), fc=nn.Linear(8, 8))
+    mixed = amp_fx.transform(model, "cpu")
+    assert_same(gradient(mixed), gradient(eager(model)))
+    assert any(row.rule == "opaque" for row in amp_fx.explain(mixed)) == (place != "ctx")

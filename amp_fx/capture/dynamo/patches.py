@@ -36,7 +36,7 @@ from amp_fx.capture.dynamo.tracing import (
 )
 from amp_fx.capture.dynamo.values import EXACT_NUMPY_TYPES, INNER_COMPILE, NUMPY
 from amp_fx.compat import dispatcher, graphs, modules, sizes, switches
-from amp_fx.compat.patching import patch
+from amp_fx.compat.patching import Replaced, patch
 from amp_fx.compat.state import State, clear_cache
 from amp_fx.support import source
 
@@ -84,6 +84,8 @@ def _step(tracing: Tracing, step: Original, frame: Translator) -> bool:
     opname, last = frame.instructions[frame.instruction_pointer].opname, _last_node(frame)
     if opname == "CONTAINS_OP":
         guards.narrow_lookup(frame)
+    if tracing.is_in_backward and opname in values.READS and not tracing.reports_is_compiling:
+        return values.read_in_backward(step, frame, opname)
     is_test = opname.endswith(_TRUTH_TESTS)
     goes_on = _test(step, frame) if is_test and not tracing.reports_is_compiling else step(frame)
     if not frame.output.should_exit and (node := _last_node(frame)) is not last:
@@ -334,7 +336,7 @@ def _log_later(
 @around(f"{VARIABLES}.higher_order_ops:AutogradFunctionApplyVariable.trace_backward_graph")
 def _without_autocast(tracing: Tracing, trace_backward: Original, *args: object, **kwargs: object) -> object:
     """A custom backward runs after the call has ended, and so without autocast."""
-    with State.current().off().installed():
+    with State.current().off().installed(), Replaced(tracing, "is_in_backward", lambda _: True):
         return trace_backward(*args, **kwargs)
 
 

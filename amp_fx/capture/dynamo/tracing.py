@@ -42,6 +42,7 @@ class Tracing:
     has_backend: bool = False  # another compiler takes the graph next
     is_frozen: bool = False  # the model has frozen weights
     entered: object = None  # the module that the frame is already inside
+    is_in_backward: bool = False  # of an autograd function
     wanted: CodeType | None = None  # code that Dynamo must not pass over
     caught_at: list[traceback.FrameSummary] = field(default_factory=list)  # a kernel inside a `try` with an `except`
     failed_guards: list[str] = field(default_factory=list)  # those of the frame's earlier graphs

@@ -1,6 +1,7 @@
 """Makes Dynamo take each value as eager mode does, and guard it, or else break the graph. Each patch says why."""
 
 import functools
+import math
 import os
 import sys
 import types
@@ -12,18 +13,20 @@ from torch._dynamo import exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, TupleVariable
 from torch._dynamo.variables.base import VariableTracker as Variable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from amp_fx.capture.dynamo.tracing import FRAMES, VARIABLES, Original, ScriptBreak, Tracing, around, break_graph
+from amp_fx.capture.dynamo.tracing import FRAMES, VARIABLES, Original, ScriptBreak, Tracing, around, behind, break_graph
 from amp_fx.compat import graphs, modules, patching, tensors
 from amp_fx.runtime.weights import TRACED_AS, StandIn
+from amp_fx.support import source
 
 NUMPY = "Dynamo would compute NumPy's values with PyTorch, under other rules"
 INNER_COMPILE = "the model has a torch.compile of its own here"
 EXACT_NUMPY_TYPES = ("float64", "int64", "bool")  # which compute as Python's own do
+READS = {"LOAD_GLOBAL": 0, "LOAD_DEREF": 0, "LOAD_ATTR": 1, "BINARY_SUBSCR": 2}  # with the operands that each takes
 _DESCRIPTORS = (
     types.MethodDescriptorType | types.WrapperDescriptorType | types.GetSetDescriptorType | types.MemberDescriptorType
 )
@@ -115,6 +118,19 @@ def _load_attribute(tracing: Tracing, load: Original, frame: Translator, name: s
     except exc.ObservedAttributeError:
         guard_absence(owner, name)
         raise
+
+
+def read_in_backward(step: Original, frame: Translator, opname: str) -> bool:
+    """Guards are checked in forward, and a number or a flag outside `ctx` may have changed by the time of backward."""
+    owner = frame.stack[-READS[opname]].realize() if READS[opname] else None
+    goes_on, found = step(frame), frame.stack[-1].realize()
+    is_fixed = owner is not None and (
+        owner.source is None or isinstance(owner, TensorVariable | TupleVariable) or behind(owner) is math
+    )
+    is_plain = isinstance(found, ConstantVariable | SymNodeVariable) and not isinstance(behind(found), torch.dtype)
+    if is_plain and found.source and not is_fixed and not frame.f_code.co_filename.startswith(source.PREFIXES):
+        break_graph("a custom backward reads a value that may change after forward")
+    return goes_on
 
 
 def guard_absence(owner: Variable, name: str) -> None:
