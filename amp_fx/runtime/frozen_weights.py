@@ -281,6 +281,9 @@ class FrozenWeights:
     def round(self, names: set[str], whole: set[str], dtype: torch.dtype) -> dict[Weight, Tensor]:
         """The values for `separate`, of the weights that are stored compact. Those named in `whole` stay float32."""
         self._rounded |= names
+        for path, module in self.model.named_modules():
+            if keys := [key for key, _ in module.named_parameters(recurse=False) if f"{path}.{key}" in names]:
+                module.register_load_state_dict_pre_hook(functools.partial(refuse_unfit, keys, dtype))
         for name in whole:
             self.by_name[name].needs.add(None)
         with torch.inference_mode(False):
@@ -338,6 +341,18 @@ def fits(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether `weight` can be stored compact: its largest value neither overflows nor is lost."""
     peak = 0 if weight.is_meta or tensors.is_fake(weight) or weight.dtype == dtype else tensors.peak(weight)
     return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
+
+
+def refuse_unfit(
+    keys: list[str], dtype: torch.dtype, module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object
+) -> None:
+    """A hook on each submodule with compact weights, which cannot widen them when it is loaded by itself."""
+    for key in keys:
+        if getattr(module, key).dtype == dtype and prefix + key in state and not fits(state[prefix + key], dtype):
+            raise AmpFxError(
+                f"The values for {prefix + key!r} do not fit the range of {dtype_name(dtype)}, in which compact=True "
+                "stores it. Load them through the whole frozen module, with strict=False, which keeps it in float32."
+            )
 
 
 def warn_of_unfit(names: list[str], dtype: torch.dtype) -> None:

@@ -135,3 +135,16 @@ def test_recompute_notices_a_write_to_any_part_of_a_weight(write):
     write(model[2].weight.data)
     with pytest.raises(amp_fx.AmpFxError, match="written to between forward and backward"):
         loss.backward()
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-9])
+def test_a_submodule_of_a_compact_module_refuses_values_out_of_range(scale):
+    frozen = amp_fx.freeze(transform(tied(), IDS, dtype=FP16), compact=True)
+    torch.save(frozen, file := io.BytesIO())
+    for module in (frozen, copy.deepcopy(frozen), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        before, new = module(IDS), torch.randn(50, 16)
+        with pytest.raises(amp_fx.AmpFxError, match="'weight' do not fit the range of float16"):
+            module[0].load_state_dict({"weight": new * scale})
+        assert_same(module(IDS), before)
+        module[0].load_state_dict({"weight": new})
+        assert_same(module[0].weight, new.half())
