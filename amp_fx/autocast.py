@@ -43,7 +43,7 @@ def _device(named: str | torch.device | None) -> str:
     if named is not None:
         return devices.device_type(named, "device_type")
     call = context.active.value
-    return devices.infer_device() if call is None else call.rulebook.device
+    return devices.infer_device() if call is None else call.rulebook.simulated or call.rulebook.device
 
 
 @tracers.constant_when_traced

@@ -19,11 +19,12 @@ from amp_fx import demo
 from amp_fx.compat import programs
 from amp_fx.export import api, reference, torch_files
 from amp_fx.module.mixed import session_of
-from amp_fx.numerics import data_files, statistics
+from amp_fx.numerics import data_files
 from amp_fx.policy.files import built_in_names
+from amp_fx.support import distances
 from amp_fx.support.batches import Batch
 from amp_fx.support.devices import LOW_DTYPES, dtype_name, size_name
-from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line, suggestion
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
 
 _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
@@ -122,7 +123,7 @@ def _convert(options: argparse.Namespace) -> None:
     if not options.no_check:
         example = Batch(*program.example_inputs)
         wide, ours = (reference.outcome(module, example) for module in (programs.module_of(program), frozen))
-        print(f"Relative L2 error against fp32, on the example: {statistics.worst_error(ours, wide):.2e}.")
+        print(f"Relative L2 error against fp32, on the example: {distances.worst_error(ours, wide):.2e}.")
 
 
 def _backed_up(path: Path) -> Path:
@@ -206,6 +207,4 @@ def _dtype(options: argparse.Namespace) -> torch.dtype | None:
 def _transform(
     program: torch.export.ExportedProgram, options: argparse.Namespace, **flags: Any
 ) -> torch.fx.GraphModule:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NothingCastWarning)  # convert refuses, and explain shows it
-        return amp_fx.transform(program, options.device, _dtype(options), policy=options.policy, **flags)
+    return amp_fx.transform(program, options.device, _dtype(options), policy=options.policy, **flags)

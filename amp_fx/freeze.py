@@ -1,12 +1,13 @@
 """`freeze`: an inference copy whose weights are cast once."""
 
 import contextlib
+from typing import NamedTuple
 
 import torch
 from torch import fx, nn
 
 from amp_fx.compat import modules
-from amp_fx.module import examples, views
+from amp_fx.module import away, examples, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.models import with_own_modules
 from amp_fx.module.session import Session
@@ -50,32 +51,49 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
         return module_for(session.derived(copies.copy_model(session.model)), like=mixed)
     frozen = session.succeeded_by(weights.model, frozen=weights)
     frozen.seen = {path: call._replace(grad=False) for path, call in frozen.seen.items()}
-    is_known = _learn_needs(frozen)
-    rounded = weights.round(*_weights_to_round(frozen), frozen.settings.dtype) if compact else {}
+    learnt = (
+        away.on_device(frozen, _learn_needs)
+        if frozen.is_away() and examples.known_paths(frozen)
+        else _learn_needs(frozen)
+    )
+    is_known = learnt.is_complete
+    for name, weight in learnt.session.frozen_weights.items() if is_known else ():
+        weights.by_name[name].needs |= weight.needs
+    if learnt.session.settings.rulebook.simulated:  # cuDNN's kernel reads the float32 values itself
+        for path, layer in weights.model.named_modules():
+            for name, _ in layer.named_parameters(path) if isinstance(layer, nn.RNNBase) else ():
+                weights.by_name[name].needs.add(None)
+    rounded = weights.round(*_weights_to_round(frozen, learnt.session), frozen.settings.dtype) if compact else {}
     weights.separate(rounded, narrow=is_known)
     frozen.forget_graphs() if compact else frozen.forget_views()  # graphs have read the rounded weights as they were
-    if frozen.example is not None and frozen.settings.capture is not False and not weights.is_narrowing_pending:
-        examples.prepare(frozen, frozen.example)  # which makes the constants
+    is_ready = frozen.settings.capture is not False and not weights.is_narrowing_pending and not frozen.is_away()
+    if is_ready and (example := frozen.example) is not None:
+        examples.prepare(frozen, example)  # which makes the constants
     return module_for(frozen, like=mixed)
 
 
-def _learn_needs(frozen: Session) -> bool:
+class _Learnt(NamedTuple):
+    session: Session  # whose weights know how they are read
+    is_complete: bool
+
+
+def _learn_needs(frozen: Session) -> _Learnt:
     """Find out how the weights are read. If that takes a real call, the first one does it."""
     if frozen.settings.enabled is None:  # any caller may turn casting off
-        return True
+        return _Learnt(frozen, True)
     if examples.known_paths(frozen):
-        return examples.capture_known_calls(frozen)
+        return _Learnt(frozen, examples.capture_known_calls(frozen))
     with contextlib.suppress(NoGraphError):
-        return not views.without_inputs(frozen)[1].opaque_nodes()
-    return False
+        return _Learnt(frozen, not views.without_inputs(frozen)[1].opaque_nodes())
+    return _Learnt(frozen, False)
 
 
 # Which weights compact=True stores in the low dtype
 
 
-def _weights_to_round(session: Session) -> tuple[set[str], set[str]]:
+def _weights_to_round(session: Session, captured: Session) -> tuple[set[str], set[str]]:
     """The names of the weights to round, and of those that must stay as they are, even if they are only ever cast."""
-    dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(session)
+    dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(captured)
     weights = {
         name: weight
         for name, weight in session.model.named_parameters(remove_duplicate=False)

@@ -47,7 +47,7 @@ def to_graph(
     gradients.refuse_wrong_gradients(module.graph, trace)
     portable.round_with_torch(module.graph)
     portable.anchor_to_inputs(module)
-    modes.add_checks(module, trace.modes, trace.source.settings, is_traced_again=True)
+    modes.add_checks(module, trace.modes, trace.settings, is_traced_again=True)
     _complete_meta(module, trace.source.model)
     bindings.use_in(module)
     return module

@@ -255,3 +255,20 @@ def test_freezing_under_inference_mode():
         frozen = amp_fx.freeze(transform(model, x))
         inside = frozen(x)
     assert_same([inside, frozen(x)], [eager(model)(x)] * 2)
+
+
+@pytest.mark.parametrize("capture", [None, False])
+def test_a_recurrent_layer_follows_its_weights_though_cudnn_moves_them(capture):
+    class Flattening(nn.GRU):
+        @torch.compiler.disable
+        @torch.no_grad()
+        def flatten_parameters(self):
+            for flat in self._flat_weights:
+                flat.set_(flat.clone())
+
+    old, new, x = Flattening(8, 8).eval(), nn.GRU(8, 8).eval(), torch.randn(4, 3, 8)
+    frozen = amp_fx.freeze(amp_fx.transform(old, "cpu", enabled=False, capture=capture))
+    with torch.no_grad():
+        frozen(x), frozen.double().float()(x)
+        frozen.load_state_dict(new.state_dict())
+        assert_same(frozen(x), new(x))

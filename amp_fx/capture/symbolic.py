@@ -17,7 +17,7 @@ from amp_fx.compat import dispatcher, graphs, modules, tracers
 from amp_fx.compat.state import State
 from amp_fx.passes.lower import Lowered, Target, Traced, lower
 from amp_fx.passes.regions import CallSite
-from amp_fx.passes.sharing import Form
+from amp_fx.passes.sharing import Form, cast_name
 from amp_fx.passes.standalone import HOLDER
 from amp_fx.runtime import casts, context, regions
 from amp_fx.runtime.weights import Weight
@@ -129,6 +129,7 @@ def trace(
     signature: inspect.Signature,
     weights: Mapping[str, Weight],
     widens: bool,
+    stored_on: str | None,
 ) -> tuple[Lowered, nn.Module]:
     """The graph of `target` and its constants, from a scratch copy in a running call. `widens` is for its outputs."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -150,12 +151,16 @@ def trace(
                 raise NotImplementedError(f"it stores a result in {change.name}")
     tracers.forget_tracer(graph)
     output = graph.output_node()
+
+    def widened(node: fx.Node) -> fx.Node:
+        name = cast_name(node, torch.float32)
+        return graph.create_node("call_function", casts.cast, (node, torch.float32, rulebook.device), name=name)
+
     if widens:
         with graph.inserting_before(output):
-            wide = (torch.float32, rulebook.device)
-            output.args = fx.map_arg(output.args, lambda node: graph.call_function(casts.cast, (node, *wide)))
+            output.args = fx.map_arg(output.args, widened)
     stored = {node: weights[str(node.target)] for node in graph.find_nodes(op="get_attr") if node.target in weights}
-    return lower(Traced(graph, model, site), rulebook, Target(Form.SYMBOLIC, stored)), tracer.holder
+    return lower(Traced(graph, model, site), rulebook, Target(Form.SYMBOLIC, stored, stored_on)), tracer.holder
 
 
 def _refuse(function: type) -> NoReturn:

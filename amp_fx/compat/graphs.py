@@ -31,6 +31,7 @@ TRACER_KEYS = {
     "seq_nr", "tensor_dict", "tensor_meta", "unbacked_bindings", "val",
 }  # fmt: skip
 
+TRACED_VALUES = frozenset(("example_value", "val"))  # a symbolic trace has neither
 CHECK = "amp_check"  # starts the name of each node of a check. Names outlive metadata, in pickles and in copies
 # Keys of `node.meta` that are set while Dynamo traces.
 OUTCOME = "amp_fx.outcome"  # of a condition that a guard has decided
@@ -295,3 +296,23 @@ class EditingCodeGen(fx.graph.CodeGen):
         plain, users_hook = fx.graph.CodeGen(), self._body_transformer or list
         plain._body_transformer = lambda body: users_hook(self._edit(body, nodes))
         return plain._gen_python_code(nodes, *args, **kwargs)
+
+
+class ShortNames(fx.graph.CodeGen):
+    """Calls each function of ours by its own name, and each argument by the model's."""
+
+    def _gen_python_code(self, nodes: Any, root: str, namespace: Any, **options: Any) -> fx.graph.PythonCode:  # type: ignore[override]
+        for node in nodes:
+            if node.op == "placeholder" and node.name.startswith(CHECK):
+                namespace.create_name(node.target, node)
+            elif node.op == "call_function" and (getattr(node.target, "__module__", None) or "").startswith("amp_fx"):
+                namespace.create_name(node.target.__name__, node.target)
+        return super()._gen_python_code(nodes, root, namespace, **options)
+
+
+def with_full_names(graph: fx.Graph) -> fx.Graph:
+    """`graph`, whose code is no longer written by `ShortNames`. Any hook on its generation stays."""
+    if isinstance(short := graph._codegen, ShortNames):
+        graph.set_codegen(plain := fx.graph.CodeGen())
+        plain._body_transformer = short._body_transformer
+    return graph

@@ -64,7 +64,29 @@ def computed(expression: Any, values: dict[Any, Any]) -> Any:
     return sympy_interp(WithoutMath, values, expression)
 
 
-def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) -> Iterator[tuple[object, str]]:
+def name_of(size: torch.SymInt) -> str:
+    """The value of a size, or else its symbol. One that has turned out to follow from others has its first."""
+    node: Any = size.node
+    return str(node.expr if node.expr.is_Atom else node._expr)
+
+
+def as_python(traced: Sequence[Size]) -> str:
+    """All the conditions on these sizes, as an expression in what `name_of` gives."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    nodes: list[Any] = [size.node for size in traced if isinstance(size, torch.SymInt) and fixed_number(size) is None]
+    symbols, spell = {node.expr for node in nodes if node.expr.is_Symbol}, PythonPrinter().doprint
+    found = []
+    for node in nodes:
+        name, (least, most) = name_of(size := torch.SymInt(node)), limits(size)
+        found.append(f"{least or 2} <= {name}" + (f" <= {most}" if most else ""))  # tracers assume at least 2
+        if not node.expr.is_Symbol and node.expr.free_symbols <= symbols:
+            found.append(f"{name} == {spell(node.expr)}")
+    guards = guards_on(nodes[0].shape_env, symbols, of_kernels_too=True) if nodes else []
+    return " and ".join(dict.fromkeys([*found, *(f"({spell(guard)})" for guard in guards)]))
+
+
+def conditions(traced: Sequence[tuple[Any, Size, str, int]]) -> Iterator[tuple[object, str]]:
     """Each condition as a node, and in words. A size comes as a node, as traced, and with its input and place."""
     import sympy
 
@@ -77,11 +99,8 @@ def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) ->
             yield given == least, f"{name} must have size {least} in dimension {dim}"
             continue
         node: Any = size.node  # type: ignore[union-attr]
-        if least or least_size:
-            yield (
-                given >= (least or least_size),
-                f"{name} must have size at least {least or least_size} in dimension {dim}",
-            )
+        if least:
+            yield given >= least, f"{name} must have size at least {least} in dimension {dim}"
         if most:
             yield given <= most, f"{name} must have size at most {most} in dimension {dim}"
         if len(free := node.expr.free_symbols) == 1 and free.isdisjoint(values) and node.expr.is_polynomial():
@@ -101,7 +120,7 @@ def conditions(traced: Sequence[tuple[Any, Size, str, int]], least_size: int) ->
                 given == computed(expression, values),
                 f"{name} must have size {expression.xreplace(words)} in dimension {dim}",
             )
-    for guard in guards_on(node.shape_env, values.keys(), of_kernels_too=bool(least_size)):
+    for guard in guards_on(node.shape_env, values.keys()):
         yield computed(guard, values), f"the sizes of the inputs must satisfy {sympy.sstr(guard.xreplace(words))}"
 
 

@@ -1,6 +1,7 @@
 """The autocast state of a thread, which PyTorch offers only piece by piece."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
@@ -11,6 +12,29 @@ from amp_fx.compat import dispatcher, tensors
 SOURCE_OF_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled()"  # for the CPU or CUDA, among others
 
 clear_cache = torch.clear_autocast_cache  # the original, whatever is patched
+
+
+class _Linked(threading.local):
+    devices: frozenset[str] = frozenset()
+
+
+linked = _Linked()  # while the CPU simulates an accelerator, the two have one state
+
+
+def _with_linked(device: str) -> frozenset[str]:
+    return linked.devices if device in linked.devices else frozenset((device,))
+
+
+def set_enabled(device: str, enabled: bool) -> None:
+    """Switch casting on or off, and change nothing else."""
+    for name in _with_linked(device):
+        torch.set_autocast_enabled(name, enabled)
+
+
+def set_dtype(device: str, dtype: torch.dtype) -> None:
+    """Choose the low precision, and change nothing else."""
+    for name in _with_linked(device):
+        torch.set_autocast_dtype(name, dtype)
 
 
 @dataclass(frozen=True)
@@ -60,9 +84,10 @@ class State:
         self, device: str, dtype: torch.dtype | None = None, enabled: bool = True, cache: bool | None = None
     ) -> "State":
         """The state inside a region with these arguments."""
+        devices = _with_linked(device)
         return State(
-            self.enabled | {device} if enabled else self.enabled - {device},
-            tuple((name, (dtype or low) if name == device else low) for name, low in self.dtypes),
+            self.enabled | devices if enabled else self.enabled - devices,
+            tuple((name, (dtype or low) if name in devices else low) for name, low in self.dtypes),
             self.cache if cache is None else cache,
         )
 
@@ -71,7 +96,9 @@ class State:
         return State(frozenset(), self.dtypes, cache=True)
 
     def __str__(self) -> str:
-        described = ", ".join(f"{device} {self.dtype(device)}" for device in sorted(self.enabled))
+        others = self.enabled - {"cpu"}
+        named = others if self.dtype("cpu") in map(self.dtype, others) else self.enabled  # the CPU may only simulate
+        described = ", ".join(f"{device} {self.dtype(device)}" for device in sorted(named))
         return described.replace("torch.", "") or "off"
 
 
@@ -89,8 +116,8 @@ class Block:
         is_nested = torch.autocast_increment_nesting() > 1
         self._is_apart = is_nested and self._enabled is not None and low != self._dtype
         if self._enabled is not None:
-            _switch(on, {device} if self._enabled else set())
-            torch.set_autocast_dtype(device, self._dtype)
+            _switch(on, _with_linked(device) if self._enabled else set())
+            set_dtype(device, self._dtype)
             torch.set_autocast_cache_enabled(True)
         if self._is_apart:  # the cache does not tell dtypes apart
             clear_cache()
@@ -100,7 +127,7 @@ class Block:
         if torch.autocast_decrement_nesting() == 0 or self._is_apart:
             clear_cache()
         _switch(dispatcher.autocasting_devices(), on)
-        torch.set_autocast_dtype(self._device, low)
+        set_dtype(self._device, low)
         torch.set_autocast_cache_enabled(cache)
 
 

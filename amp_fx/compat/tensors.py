@@ -27,6 +27,8 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
+from amp_fx.compat.patching import patch
+
 __all__ = [
     "KeyPath",
     "TorchDispatchMode",
@@ -163,13 +165,12 @@ def has_function_mode() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
 
 
-def unreadable_like(tensor: Tensor, dtype: torch.dtype, message: str) -> Tensor:
-    """A tensor that is laid out like `tensor`, takes no memory, and raises `message` if it is read."""
+def unreadable_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor that is laid out like `tensor`, and has no memory. No kernel must get it."""
     if is_fake(tensor) or tensor.is_meta:
         return torch.empty_like(tensor, dtype=dtype)
     storage = _C._construct_storage_from_data_pointer(0, tensor.device, tensor.numel() * dtype.itemsize)
     hollow = tensor.new_empty(0, dtype=dtype).set_(storage, 0, tensor.shape, tensor.stride())
-    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
     return hollow
 
 
@@ -183,6 +184,32 @@ def new_fake_mode() -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+
+
+def can_fake(device: str) -> bool:
+    """On fakes of a device that PyTorch is not built for, autograd ends the process."""
+    return device == "cpu" or (device == "cuda" and torch.backends.cuda.is_built())
+
+
+def fake_on(mode: FakeTensorMode, device: str, tensor: Tensor) -> Tensor:
+    """A fake that is like `tensor`, on a device that this host need not have."""
+    place = torch.device(device) if device == "cpu" else torch.device(device, 0)
+    with no_modes(), torch.inference_mode(False), _no_gpu_context.applied():
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return FakeTensor(mode, like, place).requires_grad_(tensor.requires_grad)
+
+
+@patch("torch._subclasses.fake_tensor:init_gpu_context|")
+def _no_gpu_context(_original: object) -> Callable[..., None]:
+    """Only a backward pass on fake tensors needs CUDA to have started."""
+    return lambda device: None
+
+
+@contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """A block in which new tensors are fakes of `mode`."""
+    with _no_gpu_context.applied(), mode:
+        yield
 
 
 def fake_mode_of(tensor: Tensor) -> AbstractContextManager[object]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, switches
 from amp_fx.compat.dispatcher import Function
 from amp_fx.compat.patching import patch
 
@@ -26,27 +26,6 @@ def trace_aten(function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphM
 def traced_below_autocast() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording, both of which see casts as operators."""
     return torch._C._is_tracing() or (torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None)
-
-
-@contextlib.contextmanager
-def cuda_regions_as_written() -> Iterator[None]:
-    """Keep `torch.autocast("cuda")` from switching itself off on a host that has no GPU."""
-    with contextlib.ExitStack() as patches:
-        for found in () if torch.cuda.is_available() else (_cuda_is_there, _cuda_has_bfloat16):
-            patches.enter_context(found.applied())
-        yield
-
-
-@patch("torch.cuda.amp.common:amp_definitely_not_available")
-def _cuda_is_there(_original: object) -> Callable[[], bool]:
-    """A CUDA region would switch itself off on a host with no GPU."""
-    return lambda: False
-
-
-@patch("torch.cuda:is_bf16_supported")
-def _cuda_has_bfloat16(_original: object) -> Callable[..., bool]:
-    """A CUDA region in bfloat16 would raise on a host with no GPU."""
-    return lambda *args, **kwargs: True
 
 
 @contextlib.contextmanager
@@ -106,8 +85,9 @@ def is_dynamo_asking() -> bool:
 
 
 def may_capture() -> bool:
-    """False where `torch.compiler.set_stance` forbids new graphs."""
-    return torch._dynamo.eval_frame._stance.stance not in ("force_eager", "eager_on_recompile", "fail_on_recompile")
+    """False where `torch.compiler.set_stance` forbids new graphs, and while a CUDA graph records."""
+    stance = torch._dynamo.eval_frame._stance.stance
+    return stance not in ("force_eager", "eager_on_recompile", "fail_on_recompile") and not switches.is_recording()
 
 
 def forget_tracer(graph: fx.Graph) -> None:

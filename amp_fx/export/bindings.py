@@ -47,7 +47,19 @@ def _respelt(module_paths: set[str], body: list[str], nodes: Iterable[fx.Node]) 
         elif node is not None and (expression := _expression(node)):
             item = f"{node!r} = {expression}"
         items.append(item)
-    return items
+    return _with_checks_joined(items)
+
+
+def _with_checks_joined(items: list[str]) -> list[str]:
+    """Checks that follow each other share a line, so that a reader can pass over them."""
+    lines = "".join(items).splitlines(keepends=True)
+    joined: list[str] = []
+    for line in (line for line in lines if not line.startswith("#")):  # FX's comments only number the nodes
+        if joined and all(text.startswith(graphs.CHECK) for text in (joined[-1], line)):
+            joined[-1] = f"{joined[-1].rstrip()};  {line}"
+        else:
+            joined.append(line)
+    return joined
 
 
 def _owner_lookup(names: list[str]) -> str:

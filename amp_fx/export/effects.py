@@ -8,8 +8,8 @@
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
@@ -75,7 +75,7 @@ class Effects:
         if not self.cached or not reference.can_run(exported, example):
             return
         writes = reference.writes_to_parameters(exported)
-        module = replace(model, shares_weights=not writes).on_copy()
+        module = model.beside(exported).on_copy()
 
         def call(batch: Batch = example) -> reference.Results:
             restored = _tensors_restored(session_of(module).model, with_parameters=writes)
@@ -88,21 +88,19 @@ class Effects:
             is_same_later = _agrees_at_other_sizes(exported, example, call)
         if changed:
             raise AmpFxError(f"{_REFUSAL} each call changes {changed[0]}, which a graph would not. {_STATE_ADVICE}")
-        if not (trees.same_bits(first, second) and is_same_later):
+        if not (reference.matches(lambda: reference.run_graph(exported, example), first, second) and is_same_later):
             raise AmpFxError(
                 f"{_REFUSAL} a call sets {self.cached[0]}, and the next gives another result. {_FIRST_CALL_ADVICE}"
             )
 
 
 def check_example(exported: ExportedProgram, model: Reference, example: Batch) -> None:
-    """Raise if the model has a source of change that no trace shows, such as a clock. A GPU's kernels may have one."""
-    if all(tensor.is_cpu for tensor in example.tensors()) and reference.can_run(exported, example):
-        model = replace(model, shares_weights=not reference.writes_to_parameters(exported))
-        if _differs(exported, example, model.result):
-            raise AmpFxError(
-                f"{_REFUSAL} the two differ for the example itself. Does the model read a clock, make a random "
-                "generator of its own, or ask whether two arguments are one tensor?"
-            )
+    """Raise if the model has a source of change that no trace shows, such as a clock."""
+    if reference.can_run(exported, example) and _differs(exported, example, model.beside(exported).result):
+        raise AmpFxError(
+            f"{_REFUSAL} the two differ for the example itself. Does the model read a clock, make a random "
+            "generator of its own, or ask whether two arguments are one tensor?"
+        )
 
 
 def _agrees_at_other_sizes(
@@ -118,8 +116,8 @@ def _agrees_at_other_sizes(
 def _differs(exported: ExportedProgram, batch: Batch, call: Callable[[Batch], reference.Results]) -> bool:
     """Whether the graph and the model both give a result, and not the same."""
     with contextlib.suppress(Exception):
-        graph = reference.scratch(exported.module(check_guards=False), not reference.writes_to_parameters(exported))
-        return not trees.same_bits(reference.outcome(graph, batch), call(batch))
+        run = functools.partial(reference.run_graph, exported, batch)
+        return not reference.matches(run, run(), call(batch))
     return False
 
 

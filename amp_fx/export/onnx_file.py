@@ -37,6 +37,8 @@ def write(trace: Trace, path: Path) -> None:
     """Write one file, or beyond 2 GB two, and check it."""
     import onnx
 
+    from amp_fx.export import onnx_dtypes
+
     program = trace.exported
     with programs.following_outputs(program):  # only now, since this changes bits that the tracing has compared
         one_dtype.unify_dtypes(graphs.all_nodes(program.graph_module), with_fp32_inside=True)
@@ -49,6 +51,8 @@ def write(trace: Trace, path: Path) -> None:
     assert exported is not None
     for node in exported.model.graph:
         node.metadata_props.clear()  # the source of each node, which can outweigh a small model
+    if opset is not None:
+        onnx_dtypes.widen_where_no_kernel(exported.model)
     onnx_names.rename(exported.model.graph, trace)
     exported.save(path)
     onnx.checker.check_model(path, full_check=True)

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import re
 from collections.abc import Container
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -64,7 +63,7 @@ def _same_sizes(trace: Trace) -> dict[str, str]:
     for symbol, ((index, dim), *_) in places.items():
         if symbol.is_Symbol and reference.can_run(trace.exported, trace.example):
             alike[dim, leaves[index].shape[dim]].append(symbol)
-    model = replace(trace.reference, shares_weights=not reference.writes_to_parameters(trace.exported))
+    model = trace.reference.beside(trace.exported)
 
     def takes(group: list[object], larger: Container[object], size: int) -> bool:
         lengths = {place: max(size, 2) + (symbol in larger) for symbol in group for place in places[symbol]}

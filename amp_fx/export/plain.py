@@ -9,7 +9,8 @@ from torch import Tensor, fx, nn
 from amp_fx.compat import graphs, modules, programs, tensors
 from amp_fx.export.modes import Mode
 from amp_fx.export.tracing import Trace
-from amp_fx.passes import checks
+from amp_fx.passes import checks, marks
+from amp_fx.passes.sharing import cast_name
 
 _TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
@@ -40,8 +41,11 @@ def module_of(trace: Trace) -> fx.GraphModule:
             leaves = fx.map_arg(node.args[0], copies.__getitem__)
             graph.output(tensors.tree_unflatten(leaves, exported.call_spec.out_spec))  # type: ignore[arg-type]
         elif node.op == "call_function":
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].type = None
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            cast = marks.conversion_of(node)  # export numbers its inputs
+            name = cast_name(args[0], cast.dtype) if cast and cast.is_ours else node.name
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs, name)
+            copies[node].meta = dict(node.meta)
             if programs.SIZE_LIMIT in node.meta:  # one of our checks, which all raise alike
                 graphs.retarget(copies[node], graphs.ASSERT)
     checks.check_inputs(graph, examples, in_order=Mode.KEY_ORDER in trace.modes)

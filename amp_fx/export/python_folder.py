@@ -78,7 +78,7 @@ def write(trace: Trace, path: Path) -> None:
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
     portable.anchor_to_inputs(module)
-    modes.add_checks(module, trace.modes, trace.source.settings, is_traced_again=False)
+    modes.add_checks(module, trace.modes, trace.settings, is_traced_again=False)
     weights = plain.tensors_of(module)
     first_names: dict[tuple[object, ...], str] = {}
     for name, tensor in weights.items():

@@ -13,12 +13,13 @@ from amp_fx.compat import exports, graphs, modules, tensors
 from amp_fx.export import caches
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.session import Dtypes, Exporting, Session
-from amp_fx.support import copies, snapshots, trees
+from amp_fx.support import copies, distances, snapshots, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.reach import Reach
 
 Results = dict[str, Tensor]
+_RERUNS, _MOST_VARIATION = 4, 0.02  # `index_add` and its like add in whichever order a GPU's threads arrive
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Reference:
         """On the path that a tracer takes. No weight requires grad, since a file cannot follow that flag."""
         with exports.on_tracing_path():
             return outcome(self.on_copy(), self.adapt(batch), self.reach)
+
+    def beside(self, exported: torch.export.ExportedProgram) -> "Reference":
+        """The same, with weights of its own if the graph has shown that a call writes to them."""
+        return replace(self, shares_weights=not writes_to_parameters(exported))
 
     def on_copy(self) -> MixedModule:
         """A module that a call can write to."""
@@ -128,18 +133,33 @@ def in_containers_of(example: object, value: object) -> Any:
 # A graph, held against that
 
 
+def matches(rerun: Callable[[], Results], actual: Results, expected: Results) -> bool:
+    """Whether the two have the same bits, or are close where the graph's own kernels vary from run to run."""
+    if trees.same_bits(actual, expected):
+        return True
+    if [tensor.dtype for tensor in actual.values()] != [tensor.dtype for tensor in expected.values()]:
+        return False
+    is_close = distances.worst_error(actual, expected) <= _MOST_VARIATION
+    first = rerun() if is_close else {}
+    return is_close and not all(trees.same_bits(rerun(), first) for _ in range(_RERUNS))
+
+
 def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batch, *, may_raise: bool = False) -> bool:
     """Whether the graph gives the model's bits for `batch`. One that cannot run here is taken to."""
     if not can_run(exported, batch):
         return True
-    shares_weights = not writes_to_parameters(exported)
     try:
-        actual = outcome(scratch(exported.module(check_guards=False), shares_weights), batch)
+        actual = run_graph(exported, batch)
     except Exception:
         return may_raise
     with contextlib.suppress(Exception):
-        return trees.same_bits(actual, replace(model, shares_weights=shares_weights).result(batch))
+        return matches(lambda: run_graph(exported, batch), actual, model.beside(exported).result(batch))
     return may_raise and not all(tensor.numel() for tensor in batch.tensors())  # few models take an empty input
+
+
+def run_graph(exported: torch.export.ExportedProgram, batch: Batch) -> Results:
+    """What the graph gives, on a copy that it can write to."""
+    return outcome(scratch(exported.module(check_guards=False), not writes_to_parameters(exported)), batch)
 
 
 def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:

@@ -1,7 +1,6 @@
 """A file is loaded and run on its example, before it replaces anything."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +19,7 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
     """Raise unless the file gives what the module gives: its bits if `is_exact`, and else its shapes."""
     if not reference.can_run(trace.exported, trace.example):
         return
-    model = replace(trace.reference, shares_weights=not reference.writes_to_parameters(trace.exported))
+    model = trace.reference.beside(trace.exported)
     try:
         loaded = load(trace, path)
     except Exception as error:
@@ -29,7 +28,6 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         actual = reference.outcome(loaded, trace.example)
     except Exception as error:
         raise AmpFxError(f"The file raises for its own example ({first_line(error)}). {_SKIP}") from error
-    del loaded
     try:
         expected = model.result(trace.example)
     except Exception as error:
@@ -38,7 +36,7 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         _check_finite(actual, expected, model.in_fp32(trace.example))
     if [tensor.shape for tensor in actual.values()] != [tensor.shape for tensor in expected.values()]:
         raise AmpFxError(f"The file gives other shapes than the module does, for its own example. {_SKIP}")
-    if is_exact and not trees.same_bits(actual, expected):
+    if is_exact and not reference.matches(lambda: reference.outcome(loaded, trace.example), actual, expected):
         place = next(key for key in expected if not trees.same_bits({key: actual[key]}, {key: expected[key]}))
         raise AmpFxError(
             f"The file's output {place} differs from the module's, for its own example. Does the model draw Python's "

@@ -35,7 +35,7 @@ def write_pt2(trace: Trace, path: Path) -> None:
     if trace.gradients.lost:  # the file would give other gradients than the model does
         programs.detach_outputs(program)
     programs.require_dtypes(program)
-    programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.source.settings))
+    programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.settings))
     programs.drop_fixed_outputs(program, str)
     programs.drop_unread_weights(program)
     programs.drop_provenance(program)
@@ -118,7 +118,7 @@ def write_torchscript(trace: Trace, path: Path) -> None:
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
     checks.drop_type_checks(module.graph)
-    modes.add_checks(module, trace.modes & Mode.TRAINING, trace.source.settings, is_traced_again=False)
+    modes.add_checks(module, trace.modes & Mode.TRAINING, trace.settings, is_traced_again=False)
     for node in list(module.graph.nodes):
         if name := graphs.higher_order_name(node):
             raise AmpFxError(f"The torchscript format cannot hold the operator {name}. Export to .pt2 instead.")

@@ -14,11 +14,10 @@ from amp_fx.export.caches import Decoding
 from amp_fx.export.modes import Mode
 from amp_fx.export.reference import Reference
 from amp_fx.export.tracer import Shapes, Tracer
-from amp_fx.module import examples, io_types, views
+from amp_fx.module import away, examples, io_types, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.session import Exporting, Session
 from amp_fx.policy.operators import RECURRENT
-from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.support import copies, source
 from amp_fx.support.batches import Batch, Inputs, Keywords
@@ -31,6 +30,7 @@ class Trace:
 
     exported: torch.export.ExportedProgram
     source: Session
+    settings: Settings  # under which it was traced
     keeps_grad: bool  # whether it was traced with grad on
     gradients: exports.Gradients
     example: Batch  # as the graph takes it
@@ -44,8 +44,9 @@ class Trace:
 def example_for(mixed: nn.Module, inputs: Inputs, kwargs: Keywords) -> Batch:
     """The example that was given, or else the module's own."""
     session = session_of(mixed)
-    seen = session.seen.get("")
-    example = Batch.of_examples(inputs, kwargs) or session.example or (seen and examples.filled_in(seen.batch))
+    example = Batch.of_examples(inputs, kwargs) or session.example
+    if example is None and "" in session.seen:
+        example = examples.filled_in(session, "")
     if example is None:
         called = f", and only its submodule {next(iter(session.seen))!r} has been called" if session.seen else ""
         raise ArgumentError(f"This needs example_inputs or example_kwargs, since the model was given none{called}.")
@@ -66,7 +67,10 @@ def trace(
     session = session_of(mixed)
     keeps_grad, names, decoding = keeps_grad and session.frozen is None, modules.positional_names(session.forward), None
     with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
-        settings = _with_whole_recurrent_layers(session.settings) if for_onnx else session.settings
+        given_settings = session.settings
+        if session.is_away(example):
+            given_settings = away.simulated(given_settings, session.model, example, "A plain graph or a file")
+        settings = _with_whole_recurrent_layers(given_settings) if for_onnx else given_settings
         copied = session.derived(copies.copy_model(session.model, share_memory=True), settings)
         io_dtypes = None if settings.keep_io_types is False else io_types.captured(session, example)
         copied.exporting = exporting = Exporting(for_onnx, io_dtypes)
@@ -90,7 +94,7 @@ def trace(
                 tracer = Tracer(mixed, copied, model)
                 exported, origin = tracer.most_dynamic(example, shapes, decoding), copied
         for recording in exporting.recordings[-1:]:
-            _check_casts(recording, session.settings)
+            _check_casts(recording, given_settings)
         tracer.effects.check_settles(exported, model, example)
         hidden_calls.check(exported, model, example, settings.rulebook)
         matter = Mode(0) if for_onnx else tracer.modes_that_matter(exported, gradients)
@@ -100,6 +104,7 @@ def trace(
     return Trace(
         exported,
         origin,
+        given_settings,
         keeps_grad,
         gradients,
         example,
@@ -119,25 +124,21 @@ def _with_whole_recurrent_layers(settings: Settings) -> Settings:
     """ONNX has an operator for each, which takes one dtype, as cuDNN's does."""
     policy = settings.rulebook.policy
     unnamed = sorted(RECURRENT - {op for override in policy.overrides for op in override.ops})
-    return (
-        replace(settings, rulebook=Rulebook(settings.device, policy.override("lower", ops=unnamed)))
-        if unnamed
-        else settings
-    )
+    return settings.with_policy(policy.override("lower", ops=unnamed)) if unnamed else settings
 
 
 def _check_casts(recording: Recording, settings: Settings) -> None:
     if settings.enabled is False:
         return
     if not recording.lowered.changes_anything:
+        device = settings.rulebook.simulated or settings.device
         raise AmpFxError(
-            f"Nothing would be cast in this graph, although casting is enabled for {settings.device}. If the tensors "
-            f'are on the CPU, transform with device="cpu", policy="{settings.device}". '
+            f"Nothing would be cast in this graph, although casting is enabled for {device}. "
             "For an fp32 graph, pass enabled=False."
         )
     others = ", ".join(sorted(recording.regions - {"cpu"}))
-    if settings.device == "cpu" and others and not settings.rulebook.is_native:
+    if settings.device == "cpu" and others and not settings.rulebook.is_native and not settings.rulebook.simulated:
         source.warn(
             f"The model has autocast regions for {others}. They do not apply to CPU tensors, so the graph does not "
-            "follow them. Write them as amp_fx.autocast(...), or override those modules."
+            "follow them. Pass that as device=, and leave the model where it is."
         )

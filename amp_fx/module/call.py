@@ -19,7 +19,7 @@ from torch import fx, nn
 from amp_fx.capture import exporting
 from amp_fx.capture.breaks import GraphFailed
 from amp_fx.compat import dispatcher, exports, state, tensors, tracers
-from amp_fx.module import examples, io_types, views
+from amp_fx.module import away, examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
 from amp_fx.runtime import casts, context, eager, suspension, wrappers
@@ -79,10 +79,11 @@ def call(
             result = run()
         return _finished(session, result, batch, part)
     path, graph = part.path if part else "", None
-    if not path and session.example is None:
+    if not path and session.kept_example is None:
         examples.keep_first(session, batch)
-    if not has_graph or (capturer := session.capturer(compiler, form)) is None:
-        with session.running(run_compiled=_compiled_runner(session)), _compiled_modules_wrapped(session):
+    is_away = session.is_away(batch)
+    if is_away or not has_graph or (capturer := session.capturer(compiler, form)) is None:
+        with _without_graphs(session, is_away):
             examples.note(session, path, batch, part.module.forward if part else session.forward)
             result = run()
     else:
@@ -90,6 +91,8 @@ def call(
         with session.running():
             _note_guard_keys(session, caller)
             result, graph = capturer.run(path, part.forward if part else session.target, batch)
+    if is_away:
+        away.warn_of_result(session, result)
     return _finished(session, result, batch, part, graph)
 
 
@@ -105,20 +108,22 @@ def call_method(
             return _finished(session, run(), batch, part)
     if exports.is_tracing():
         return _finished(session, _recorded(session, run), batch, part)
+    is_away = session.is_away(batch) and bool(batch.tensors())  # a method that takes none may only look at the model
     with contextlib.ExitStack() as blocks:
         if session.exporting is not None or _is_traced():
             blocks.enter_context(session.running(WeightView.ORIGINAL_DTYPES))
-        elif compiler or session.settings.asks_for_graphs or (part is not None and part.is_compiled):
+        elif not is_away and (compiler or session.settings.asks_for_graphs or (part is not None and part.is_compiled)):
             step = functools.partial(_run_as_graph, session, compiler)
             blocks.enter_context(session.running(run_step=step, run_compiled=step))
             blocks.enter_context(session.forwards_wrapped(session.model.modules()))
         else:
-            blocks.enter_context(session.running(run_compiled=_compiled_runner(session)))
-            blocks.enter_context(_compiled_modules_wrapped(session))
+            blocks.enter_context(_without_graphs(session, is_away))
             if name not in session.watched_methods:
                 blocks.enter_context(examples.watching_modules(session, name))
         blocks.enter_context(casts.cleared_by_optimizers.applied())
         result = run()
+    if is_away:
+        away.warn_of_result(session, result)
     return _finished(session, result, batch, part)
 
 
@@ -215,17 +220,15 @@ def _run_as_graph(
         return capturer.run(path, forward, batch)[0]
 
 
-def _compiled_runner(session: Session) -> context.RunModule | None:
-    """The model's own `torch.compile` knows autocast, but neither other rules nor frozen weights."""
-    is_plain = session.frozen is None and session.settings.rulebook.needs_only_autocast
-    return None if is_plain else functools.partial(_run_as_graph, session, None)
-
-
-def _compiled_modules_wrapped(session: Session) -> contextlib.AbstractContextManager[None]:
-    """The model itself counts too, since `generate` compiles that for a static cache."""
-    if _compiled_runner(session) is None:
-        return contextlib.nullcontext()
-    return session.forwards_wrapped(session.may_be_compiled)
+def _without_graphs(session: Session, is_away: bool) -> contextlib.AbstractContextManager[object]:
+    """The model's own `torch.compile` knows autocast, but neither other rules nor frozen weights, so it gets graphs."""
+    if is_away:
+        away.check_call(session)
+        return session.running(WeightView.STORED)  # how it reads them says nothing of a call on the device
+    if session.frozen is None and session.settings.rulebook.needs_only_autocast:
+        return session.running()
+    running = session.running(run_compiled=functools.partial(_run_as_graph, session, None))
+    return context.Together([running, session.forwards_wrapped(session.may_be_compiled)])
 
 
 def _refuse_edited(*_: object) -> NoReturn:

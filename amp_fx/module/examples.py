@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_fx.capture.breaks import Cause, TraceFailure
-from amp_fx.compat import dispatcher, modules, tensors
+from amp_fx.compat import dispatcher, modules, switches, tensors
 from amp_fx.compat.state import State
 from amp_fx.module import io_types
 from amp_fx.module.session import Seen, Session
@@ -20,7 +20,7 @@ from amp_fx.policy.settings import tensors_of
 from amp_fx.runtime import context
 from amp_fx.support import copies, snapshots, source
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError, ArgumentError, NothingCastWarning, first_line
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 from amp_fx.support.reach import Reach
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ _MOST_BYTES = 1 << 20  # of a tensor of integers whose values are kept
 
 def keep_first(session: Session, batch: Batch) -> None:
     """Keep the arguments of the model's first call as its example, unless they hold objects that may change."""
-    if _is_plain((batch.args, batch.kwargs)):
+    if _is_plain((batch.args, batch.kwargs)) and not switches.is_recording():
         with tensors.no_saved_tensor_hooks():
-            session.example = batch.copy()
+            session.kept_example = session.kept(batch.copy())
 
 
 def note(session: Session, path: str, batch: Batch, forward: Callable[..., object]) -> bool:
@@ -44,11 +44,14 @@ def note(session: Session, path: str, batch: Batch, forward: Callable[..., objec
     known = session.seen.get(path)
     if known is not None and (known.state.enabled or not dispatcher.autocasting_devices()):
         return True
+    if switches.is_recording() or (path in known_paths(session) and session.is_away(batch)):
+        return True
     kwargs = {name: value for name, value in batch.kwargs.items() if _is_plain(value)}
     if not _is_plain(batch.args) or (len(kwargs) < len(batch.kwargs) and not Batch(batch.args, kwargs).fits(forward)):
         return False
     with tensors.no_modes():
-        session.seen[path] = Seen(Batch(batch.args, kwargs).map(_outline), State.current(), torch.is_grad_enabled())
+        outline = session.kept(Batch(batch.args, kwargs).map(_outline))
+        session.seen[path] = Seen(outline, State.current(), torch.is_grad_enabled())
     session.forget_views() if known is None else session.forget_graphs()
     return True
 
@@ -69,8 +72,9 @@ def _outline(tensor: Tensor) -> Tensor:
         return tensor.clone() if is_kept else copies.blank(tensor).detach().requires_grad_(tensor.requires_grad)
 
 
-def filled_in(outline: Batch) -> Batch:
-    """Arguments that a model can run on, and write to."""
+def filled_in(session: Session, path: str) -> Batch:
+    """Arguments like those that the module at `path` was seen with, which it can run on, and write to."""
+    outline = session.placed(session.seen[path].outline)
     with torch.inference_mode(False), torch.enable_grad():
         return outline.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
 
@@ -111,10 +115,8 @@ def capture_example(session: Session, *, has_graph: bool) -> None:
     if (example := session.example) is None:
         return
     example.check_fits(session.forward, "example_inputs and example_kwargs" if example.kwargs else "example_inputs")
-    settings, held = session.settings, tensors_of(session.model, example)
-    if any(map(nn.parameter.is_lazy, held)):  # tracing would initialise them
-        return
-    found = prepare(session, example) if has_graph else None
+    is_lazy = any(map(nn.parameter.is_lazy, tensors_of(session.model, example)))  # tracing would initialise them
+    found = prepare(session, example) if has_graph and not is_lazy and not session.is_away() else None
     if isinstance(found, TraceFailure) and found.cause is Cause.RAISES:
         try:
             _replay(_on_copy(session), "", for_real=True)
@@ -124,14 +126,6 @@ def capture_example(session: Session, *, has_graph: bool) -> None:
             place = source.of_stack(found.stack).suffix
             message = first_line(_refusal_of_rule(found) or error)
             raise ArgumentError(f"The model fails on example_inputs with {message}{place}") from error
-    elsewhere = held and all(tensor.device.type != settings.device for tensor in held)
-    is_idle = found is None or isinstance(found, TraceFailure) or not found.lowered.changes_anything
-    if settings.enabled is not False and elsewhere and is_idle:
-        source.warn(
-            f"Nothing will be cast: device={settings.device!r}, but no tensor of the model or the examples is there. "
-            f"Move them, or pass device={held[0].device.type!r}, policy={settings.device!r} for the same rules here.",
-            NothingCastWarning,
-        )
 
 
 def _refusal_of_rule(error: BaseException | None) -> AmpFxError | None:
@@ -151,7 +145,7 @@ def prepare(session: Session, batch: Batch) -> "Captured | TraceFailure | None":
 
 def known_paths(session: Session) -> list[str]:
     """The modules of which a call is known."""
-    return list(dict.fromkeys([*([""] if session.example is not None else []), *session.seen]))
+    return list(dict.fromkeys([*([""] if session.kept_example else []), *session.seen]))
 
 
 def capture_known_calls(session: Session) -> bool:
@@ -163,14 +157,27 @@ def capture_known_calls(session: Session) -> bool:
 
 def survey(session: Session) -> Session:
     """A session that has captured each known call. Graph breaks take a real run, which is made on a copy."""
+    if not known_paths(session):
+        return _with_declared_example(session) or session
     if capture_known_calls(session):
         return session
     copied = _on_copy(session)
     for path in known_paths(session):
-        is_real = not path and session.example is not None
+        is_real = not path and session.kept_example is not None
         with contextlib.nullcontext() if is_real else contextlib.suppress(RuntimeError, ValueError):  # at the zeros
             _replay(copied, path, for_real=True)
     return copied
+
+
+def _with_declared_example(session: Session) -> Session | None:
+    """A model of transformers declares inputs, which serve for a graph to look at."""
+    model = session.model
+    if session.method or session.frozen or not hasattr(type(model), "dummy_inputs"):
+        return None
+    if getattr(model, "main_input_name", None) not in (given := Batch((), dict(model.dummy_inputs))).kwargs:  # type: ignore[arg-type]
+        return None
+    declared = session.derived(example=given.map(lambda tensor: tensor.to(next(model.parameters()).device)))
+    return declared if capture_known_calls(declared) else None
 
 
 def _on_copy(session: Session) -> Session:
@@ -181,7 +188,7 @@ def _on_copy(session: Session) -> Session:
 def _replay(session: Session, path: str, *, for_real: bool) -> bool:
     """Capture the known call of one module, in the mode that it had. Returns whether it is one whole graph."""
     seen, example = session.seen.get(path), None if path else session.example
-    batch = filled_in(session.seen[path].batch) if example is None else example.deep_copy() if for_real else example
+    batch = filled_in(session, path) if example is None else example.deep_copy() if for_real else example
     with contextlib.ExitStack() as blocks:
         if for_real:
             blocks.enter_context(snapshots.trial(Reach({"model": session.model})))

@@ -52,7 +52,7 @@ def restored(session: Session, result: object, batch: Batch, module: nn.Module, 
 
 def captured(session: Session, batch: Batch) -> Dtypes:
     """The dtypes for a call of the model, if it is one graph."""
-    device = session.settings.device
+    device = "cpu" if session.is_away(batch) else session.settings.device
     rulebook = Rulebook(device, default_policy(device, quiet=True))
     plain = Settings(rulebook=rulebook, dtype=session.settings.dtype, enabled=False)
     with session.weights_in(WeightView.ORIGINAL):

@@ -83,8 +83,8 @@ class MixedModule(modules.Delegate, graphs.LazyGraphModule):
 
     @property
     def code(self) -> str:
-        """The Python code of `graph`."""
-        return self.graph.python_code("self").src
+        """The Python code of `graph`, without the statements that free each value after its last use."""
+        return "".join(f"{line}\n" for _, line in views.main(self._amp_fx).lines())
 
     def recompile(self) -> fx.graph.PythonCode:
         """Make calls run `graph` as it is now."""

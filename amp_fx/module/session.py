@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_fx.capture import flat_graphs
 from amp_fx.capture.breaks import Break, TraceFailure
@@ -17,7 +17,7 @@ from amp_fx.capture.exporting import Recording
 from amp_fx.compat import dispatcher, graphs, locks, modules, tracers
 from amp_fx.compat.patching import version_of
 from amp_fx.compat.state import State
-from amp_fx.module.models import Function
+from amp_fx.module.models import Function, modules_named_by
 from amp_fx.passes.lower import Lowered
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
@@ -27,8 +27,8 @@ from amp_fx.runtime import context, eager, subgraphs, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import Weight, WeightView
-from amp_fx.support import source
-from amp_fx.support.batches import Batch
+from amp_fx.support import devices, source
+from amp_fx.support.batches import Batch, HostBatch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import OnePerThread
 
@@ -46,7 +46,7 @@ _NO_BLOCK = contextlib.nullcontext()
 class Seen(NamedTuple):
     """A call of one module that ran with no graph, from which one can be captured when it is asked for."""
 
-    batch: Batch
+    outline: HostBatch
     state: State
     grad: bool
 
@@ -58,6 +58,7 @@ class Shown:
     views: "dict[Captured, View]" = field(default_factory=dict)
     symbolic: tuple[View, Lowered] | None = None
     survey: "Session | None" = None  # the session that has captured the calls which ran with no graph
+    is_away: bool = False  # as the model was when these were built
     handed_out: list[View] = field(default_factory=list)  # any of which the user may have changed
 
 
@@ -81,7 +82,7 @@ class Session:
         example: Batch | None = None,
         frozen: FrozenWeights | None = None,
     ) -> None:
-        self.model, self.settings, self.method, self.example, self.frozen = model, settings, method, example, frozen
+        self.model, self.settings, self.method, self.frozen = model, settings, method, frozen
         self.family = next(_numbers)  # the sessions of one family share what Dynamo has learnt of changing sizes
         self.key = f"session {self.family}"
         self._calls_method = bool(method) or isinstance(model, Function)  # no global hook runs for a function
@@ -92,12 +93,14 @@ class Session:
         self.edit: View | None = None
         self.exporting: Exporting | None = None
         self.seen: dict[str, Seen] = {}  # by the path of the module
+        self.kept_example: HostBatch | None = None if example is None else self.kept(example)
         self.watched_methods: set[str] = set()  # those whose calls of modules are in `seen`
         self.shown = Shown()
         # For each state of a caller's thread from which a graph has run: the dispatch keys that its guards expect.
         self.guard_keys: dict[object, OnePerThread[Block]] = {}
         # For cached graphs, which run no Python that could change it. To make one takes 5% of a small model's call.
         self.spare_call = OnePerThread(functools.partial(Call, settings.rulebook, self.key))
+        self.has_warned_of_device = False
         self._unsupported: list[Break] = []
         self.regions: dict[str, selection.Region] = {}
         self._code: str | None = None
@@ -120,7 +123,8 @@ class Session:
         frozen: FrozenWeights | None = None,
     ) -> "Session":
         """A session like this one, for `model` with these `frozen` weights."""
-        made = Session(model, settings or self.settings, self.method, example or self.example, frozen)
+        made = Session(model, settings or self.settings, self.method, example, frozen)
+        made.kept_example = made.kept_example or self.kept_example
         made.family, made.seen, made.edit = self.family, dict(self.seen), self.edit and self.edit.copy()
         return made
 
@@ -132,7 +136,7 @@ class Session:
         named = dict(model.named_modules(remove_duplicate=False))
         self.regions = selection.select(self.settings.rulebook, model, has_changed=has_changed)
         self._paths = {id(module): path for path, module in reversed(named.items())}
-        self.may_be_compiled = [model, *modules.compiled_in(model)]
+        self.may_be_compiled = [model, *modules.compiled_in(model)]  # `generate` compiles the model for a static cache
         self.real_regions = {path: region for path, region in self.regions.items() if path in named}
         self.has_lowered_modules = any(region.enabled for region in self.regions.values())
         is_watched = any(override.selects_modules for override in self.settings.rulebook.policy.overrides)
@@ -191,6 +195,41 @@ class Session:
     def target(self) -> Callable[..., object]:
         """What a call calls. Look it up while the wrappers are `installed`."""
         return self.forward if self._calls_method else self.flat_forward or self.model
+
+    # Where the model is
+
+    def _held(self, batch: Batch | None = None) -> Iterator[Tensor]:
+        """The tensors that tell. Most calls need only the first, so that is the quickest to find."""
+        if batch is not None:
+            yield from (given for given in (*batch.args, *batch.kwargs.values()) if isinstance(given, Tensor))
+        named = modules_named_by(self.model.forward) if type(self.model) is Function else {}
+        for root in (self.model, *named.values()):
+            yield from itertools.chain(root.parameters(), root.buffers())
+        yield from batch.tensors() if batch else ()
+
+    def is_away(self, batch: Batch | None = None) -> bool:
+        """Whether the model and `batch` are on the CPU or on `meta`, and not on the device whose tensors are cast."""
+        if batch is None and next(self._held(), None) is None:  # then only its calls can tell
+            calls = filter(None, [self.kept_example, *(seen.outline for seen in self.seen.values())])
+            return any(call.follows_model for call in calls) and not self.graphs
+        return devices.are_away(self._held(batch), self.settings.device)
+
+    def kept(self, batch: Batch) -> HostBatch:
+        """`batch`, to be `placed` later."""
+        return HostBatch.of(batch, follows_model=self.is_away(batch))
+
+    def placed(self, kept: HostBatch) -> Batch:
+        """A batch that was `kept`, for the model as it is now."""
+        if self.is_away() or self.settings.rulebook.simulated:
+            return kept.batch
+        return kept.placed(
+            next((held.device for held in self._held() if held.device.type == self.settings.device), None)
+        )
+
+    @property
+    def example(self) -> Batch | None:
+        """The arguments that `transform` was given, or else those of the first call."""
+        return None if self.kept_example is None else self.placed(self.kept_example)
 
     # What a call puts in place
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from amp_fx.capture import symbolic
 from amp_fx.capture.breaks import Break
-from amp_fx.compat import dispatcher, graphs, locks, modules, tensors, tracers
-from amp_fx.module import examples, io_types
+from amp_fx.compat import dispatcher, graphs, locks, modules, simulation, tensors
+from amp_fx.module import away, examples, io_types
 from amp_fx.module.session import Session
 from amp_fx.passes import checks, standalone
 from amp_fx.passes.lower import Attribute, Lowered
@@ -43,12 +43,12 @@ def main(session: Session) -> View:
     return view
 
 
-def everything(session: Session) -> tuple[list[Lowered], list[Break]]:
+def everything(session: Session) -> tuple[list[tuple[View, Lowered]], list[Break]]:
     """All the graphs and graph breaks so far, for a report."""
     source = _source(session)
     if not source.graphs and not source.breaks:
-        return [without_inputs(session)[1]], []
-    return [graph.lowered for graph in source.graphs], source.breaks
+        return [without_inputs(session)], []
+    return [(of(source, graph), graph.lowered) for graph in source.graphs], source.breaks
 
 
 def of(session: Session, captured: "Captured") -> View:
@@ -82,9 +82,12 @@ def without_inputs(session: Session) -> tuple[View, Lowered]:
 def _source(session: Session) -> Session:
     """The session whose graphs are shown. Calls that ran with no graph are captured now."""
     session.follow_edits()
-    has_run_as_graphs = session.graphs and not session.seen
+    if session.shown.is_away != (is_away := session.is_away()):
+        session.forget_views()
+        session.shown.is_away = is_away
+    has_run_as_graphs = session.graphs and not session.seen and not is_away
     if session.shown.survey is None and not has_run_as_graphs:
-        session.shown.survey = examples.survey(session)
+        session.shown.survey = away.on_device(session, examples.survey) if is_away else examples.survey(session)
     return session if has_run_as_graphs else session.shown.survey or session
 
 
@@ -108,9 +111,10 @@ def _constants(session: Session, lowered: Lowered) -> list[object] | None:
 def _trace(session: Session) -> tuple[View, Lowered]:
     scratch = session.succeeded_by(symbolic.scratch_copy(session.model))
     running = scratch.running(previewing=True, handler=eager.under_tracer)
-    with locks.tracing, tracers.cuda_regions_as_written(), running:
+    with locks.tracing, simulation.regions_as_written(session.settings.device), running:
         signature, widens = inspect.signature(session.forward), bool(session.settings.keep_io_types)
-        lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, session.frozen_weights, widens)
+        weights, home = session.frozen_weights, session.settings.device if session.is_away() else None
+        lowered, holder = symbolic.trace(scratch.model, scratch.target, signature, weights, widens, home)
     return View(lowered.graph, holder, can_run=True, modes=modules.training_flags(session.model)), lowered
 
 
@@ -139,6 +143,8 @@ def edited_arguments(session: Session, batch: Batch) -> list[object]:
         with tensors.no_modes():
             found = session.whole_graph(batch) if session.edit.can_run else None
         holds = found is not None and session.edit.began_as(of(session, found))
+        if found is not None and holds and any(map(tensors.is_fake, session.edit.holder.buffers())):
+            session.edit.holder = of(session, found).holder  # it was edited before the model came to its device
         passed = _in_order(session.edit, batch) if holds else []
     else:  # a symbolic graph has no guards
         named = inspect.signature(session.forward).bind(*batch.args, **batch.kwargs).arguments
@@ -150,6 +156,8 @@ def edited_arguments(session: Session, batch: Batch) -> list[object]:
             and session.edit.modes == modules.training_flags(session.model)
             and _traces_alike(session, session.edit)
         )
+    if not holds and session.is_away(batch):
+        raise AmpFxError(f"This module's edited graph is for {session.settings.device}. Move the module there.")
     if not holds:
         raise AmpFxError(
             "This module's graph was edited, and it does not hold for this call: the inputs, the mode or the "

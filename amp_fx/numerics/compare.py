@@ -12,14 +12,16 @@ from tqdm import tqdm
 
 from amp_fx.compat import tensors
 from amp_fx.compat.state import State
+from amp_fx.module import away
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Model, as_module
-from amp_fx.numerics import boundaries, sandbox, statistics
+from amp_fx.numerics import boundaries, sandbox
 from amp_fx.numerics.comparison import GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Comparison
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox
 from amp_fx.numerics.statistics import Measure
+from amp_fx.policy.rulebook import default_policy
 from amp_fx.runtime import context
-from amp_fx.support import randomness, source, trees
+from amp_fx.support import distances, randomness, source, trees
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import ArgumentError
 
@@ -72,6 +74,7 @@ def compare(
         session.settings.device,
         has_policy=not session.settings.rulebook.is_native,
         is_flat=session.is_flat,
+        notice=away.notice(session.settings.device) if session.is_away() else "",
         changed_integers=(comparer.changed_integers, comparer.integers),
     )
 
@@ -86,6 +89,8 @@ class _Comparer:
         settings = dataclasses.replace(original.settings, keep_io_types=bool(original.settings.keep_io_types))
         if original.is_applied and not settings.asks_for_graphs:
             settings = dataclasses.replace(settings, capture=False)
+        if original.is_away():
+            settings = away.simulated(settings, root, None, "compare")
         self._session = original.derived(self._ours.model, settings)
         self._mixed = module_for(self._session, like=mixed)
         self.measures: dict[tuple[str, str], Measure] = {}
@@ -125,7 +130,7 @@ class _Comparer:
         for kind, actual, wanted in ((OUTPUT, ours.outputs, fp32.outputs), (GRADIENT, ours.gradients, fp32.gradients)):
             for name in [name for name in wanted if name in actual and wanted[name].is_floating_point()]:
                 self._add(kind, name, actual[name], wanted[name])
-        self.batch_errors.append(statistics.worst_error(ours.outputs, fp32.outputs))
+        self.batch_errors.append(distances.worst_error(ours.outputs, fp32.outputs))
         self._add_integers(ours, fp32)
         self._add_converted(sample, fp32)
         self.ran_low |= not trees.same_bits(ours.outputs, fp32.outputs)
@@ -162,10 +167,15 @@ class _Comparer:
         except Exception:  # many models make float32 tensors of their own
             self._converted, self.converted_errors = None, []
         else:
-            self.converted_errors.append(statistics.worst_error(outcome.outputs, fp32.outputs))
+            self.converted_errors.append(distances.worst_error(outcome.outputs, fp32.outputs))
 
     @contextlib.contextmanager
     def _eager_autocast(self) -> Iterator[None]:
+        if (device := self._session.settings.rulebook.simulated) is not None:
+            own = self._session.settings.with_policy(default_policy(device, quiet=True))
+            with self._session.succeeded_by(self._reference.model, own).running(previewing=True):
+                yield
+            return
         call = context.Call(self._session.settings.rulebook)  # only in a call is the fused encoder path off
         with self._session.settings.block(previewing=True), context.no_fast_path.applied(), context.active.set(call):
             yield

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from amp_fx.numerics.statistics import Measure, default_rtol, overall_error
+from amp_fx.numerics.statistics import Measure, overall_error
 from amp_fx.support.devices import dtype_name
+from amp_fx.support.distances import default_rtol
 from amp_fx.support.errors import AmpFxError
 
 OUTPUT, MODULE, GRADIENT, MODULE_GRADIENT = "output", "module", "gradient", "module gradient"
@@ -51,9 +52,11 @@ class Comparison:
         *,
         has_policy: bool = False,
         is_flat: bool = False,
+        notice: str = "",
         changed_integers: tuple[int, int] = (0, 0),
     ) -> None:
         self._dtype, self._device, self._has_policy, self._is_flat = dtype, device, has_policy, is_flat
+        self._notice = notice
         self._changed_integers = changed_integers  # among the outputs, and of how many
         self._measures = [measure for measure in measures if measure.kind != INPUT]
         self._input_errors = {measure.name: measure.error for measure in measures if measure.kind == INPUT}
@@ -167,7 +170,7 @@ class Comparison:
             lines.append(f"A loss scale of {self.loss_scale:.10g} fits the gradients.")
         if most := list(self.added_errors.items())[:5]:
             lines.append("Most error is added by: " + ", ".join(f"{name} ({error:.1e})" for name, error in most) + ".")
-        return lines + self._advice(mend)
+        return [*lines, *filter(None, [self._notice]), *self._advice(mend)]
 
     def _accuracy(self) -> list[str]:
         worst, lines = max(self.batch_errors, default=self.error), []

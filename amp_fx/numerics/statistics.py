@@ -7,44 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from amp_fx.support import distances
 from amp_fx.support.devices import dtype_name
-
-
-def default_rtol(dtype: torch.dtype) -> float:
-    """The relative error that is usual in this low precision."""
-    return 4e-2 if dtype == torch.bfloat16 else 5e-3
-
-
-def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    """The relative L2 distance of all the first tensors, taken as one, from the second."""
-    squares = [_squares(*pair) for pair in pairs]
-    return _ratio(sum(difference for difference, _ in squares), sum(size for _, size in squares))
-
-
-def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """The largest relative error of any floating tensor. One that is missing counts as infinite."""
-    wanted = {name: tensor for name, tensor in expected.items() if tensor.is_floating_point()}
-    if not wanted.keys() <= actual.keys():
-        return math.inf
-    return max((relative_error([(actual[name], tensor)]) for name, tensor in wanted.items()), default=0.0)
-
-
-def _ordinary(expected: Tensor) -> Tensor:
-    """Which values to measure: all but masks of -inf or of the dtype's minimum."""
-    return expected.abs() < torch.finfo(torch.float32).max / 4
-
-
-def _squares(actual: Tensor, expected: Tensor) -> tuple[float, float]:
-    if actual.shape != expected.shape:
-        return math.inf, 1.0
-    counted = _ordinary(expected)
-    wanted = expected.cpu().double().where(counted.cpu(), 0)
-    difference = (actual.cpu().double() - wanted).where(counted.cpu(), 0).square().sum().item()
-    return math.inf if math.isnan(difference) else difference, wanted.square().sum().item()
-
-
-def _ratio(difference: float, size: float) -> float:
-    return math.sqrt(difference / size) if size else math.sqrt(difference)
 
 
 @dataclass
@@ -69,7 +33,7 @@ class Measure:
     @property
     def error(self) -> float:
         """The relative L2 distance from fp32."""
-        return _ratio(self._difference, self._size)
+        return distances.ratio(self._difference, self._size)
 
     @property
     def underflow(self) -> float:
@@ -78,10 +42,10 @@ class Measure:
 
     def add(self, actual: Tensor, expected: Tensor) -> int:
         """Count in one more pair. Returns how many of its values are finite in fp32 only."""
-        difference, size = _squares(actual, expected)
+        difference, size = distances.squares(actual, expected)
         self._difference, self._size = self._difference + difference, self._size + size
         self.dtype = dtype_name(actual.dtype)
-        ordinary = _ordinary(expected)
+        ordinary = distances.ordinary(expected)
         magnitudes = expected[ordinary & (expected != 0)].abs()
         if magnitudes.numel():
             self.peak = max(self.peak, magnitudes.max().item())
@@ -100,4 +64,4 @@ class Measure:
 
 def overall_error(measures: Collection[Measure]) -> float:
     """The relative L2 distance of all these values, taken as one."""
-    return _ratio(sum(measure._difference for measure in measures), sum(measure._size for measure in measures))
+    return distances.ratio(sum(measure._difference for measure in measures), sum(measure._size for measure in measures))

@@ -11,14 +11,12 @@ from torch import Tensor
 from amp_fx.compat import tensors
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.session import Session
-from amp_fx.numerics import statistics
 from amp_fx.numerics.ranges import Findings, Poisoned, RangeWatch
 from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
 from amp_fx.policy import Policy
-from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import eager
-from amp_fx.support import devices
+from amp_fx.support import devices, distances
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -130,7 +128,9 @@ class Trials:
         return bool(verdict)
 
     def _session(self, policy: Policy, *, capture: bool = False) -> Session:
-        settings = replace(self._settings, rulebook=Rulebook(self._settings.device, policy), capture=capture)
+        settings = replace(
+            self._settings.with_policy(policy), capture=capture and not self._settings.rulebook.simulated
+        )
         return Session(self.model, settings, self._method)
 
     def _reference(self, sample: Sample) -> Outcome:
@@ -156,9 +156,9 @@ def _error(outcome: Outcome, reference: Outcome) -> float:
     if outcome.outputs.keys() != reference.outputs.keys() or outcome.gradients.keys() != reference.gradients.keys():
         return math.inf
     gradients = [(outcome.gradients[name], each) for name, each in reference.gradients.items()]
-    errors = [statistics.worst_error(outcome.outputs, reference.outputs), statistics.relative_error(gradients)]
+    errors = [distances.worst_error(outcome.outputs, reference.outputs), distances.relative_error(gradients)]
     vanished = [pair for pair in gradients if torch.count_nonzero(pair[0]) < torch.count_nonzero(pair[1]) / 2]
     errors += [
-        statistics.relative_error([pair]) for pair in vanished if tensors.peak(pair[0]) <= tensors.peak(pair[1]) * 2
+        distances.relative_error([pair]) for pair in vanished if tensors.peak(pair[0]) <= tensors.peak(pair[1]) * 2
     ]
     return max(errors)

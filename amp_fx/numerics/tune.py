@@ -5,6 +5,7 @@
 3. Prune: drop each override that was a guess and is not needed.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,16 +15,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from amp_fx.module import away
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.models import Model, as_module
-from amp_fx.numerics import sandbox, statistics
+from amp_fx.numerics import sandbox
 from amp_fx.numerics.ranges import Fault, ModuleOperator, Usage
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy, selection
 from amp_fx.policy.overrides import literal_pattern
 from amp_fx.policy.policy import PolicySource
-from amp_fx.policy.settings import settings_for
-from amp_fx.support import randomness, source
+from amp_fx.policy.settings import settings_for, tensors_of
+from amp_fx.support import devices, distances, randomness, source
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError, ArgumentError
 
@@ -94,8 +96,11 @@ def tune(
     with randomness.private():  # a DataLoader may shuffle
         samples = list(sandbox.samples(calibration_data, "calibration_data"))
     settings = settings_for(root, samples[0].batch, device, dtype, policy)
+    if devices.are_away(tensors_of(root, samples[0].batch), settings.device):
+        logging.getLogger("amp_fx").warning("tune: %s", away.notice(settings.device))
+        settings = away.simulated(settings, root, samples[0].batch, "tune")
     trials = Trials(sandbox.Sandbox(root, loss_fn), method, samples, settings, validate_fn)
-    rtol = statistics.default_rtol(settings.dtype) if rtol is None else rtol
+    rtol = distances.default_rtol(settings.dtype) if rtol is None else rtol
     with tqdm(desc="tune", total=max_trials, unit="trial", leave=False, disable=None) as progress:
         return _Search(trials, settings.rulebook.policy, rtol, headroom, max_trials, progress).run()
 

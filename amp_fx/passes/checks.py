@@ -7,7 +7,7 @@ import inspect
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,9 +48,11 @@ def is_argument(node: fx.Node) -> bool:
     return node.op == "placeholder" and not is_check(node)
 
 
-def first_call(graph: fx.Graph, needed: Iterable[fx.Node]) -> fx.Node:
-    """The first node that computes, before which a check can go. The inputs that are `needed` are moved up."""
-    first = next(node for node in graph.nodes if not (node.op == "get_attr" or is_check(node) or is_argument(node)))
+def first_call(graph: fx.Graph, needed: Collection[fx.Node]) -> fx.Node:
+    """The node after the checks so far, before which another can go. The inputs that are `needed` are moved up."""
+    first = next(node for node in graph.nodes if not (is_check(node) or is_argument(node)))
+    while first in needed:
+        first = first.next
     for node in needed:
         if node > first:
             first.prepend(node)
@@ -120,12 +122,9 @@ def at_start(graph: fx.Graph) -> AbstractContextManager[None]:
     return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
 
 
-def check_inputs(
-    graph: fx.Graph, examples: Mapping[fx.Node, object], *, for_reading: bool = False, in_order: bool = True
-) -> None:
+def check_inputs(graph: fx.Graph, examples: Mapping[fx.Node, object], *, in_order: bool) -> None:
     """Check each placeholder against what it was traced with: containers, plain values and fake tensors.
 
-    Tracers assume that a dynamic size is at least 2. A graph `for_reading` checks that too, and takes fewer nodes.
     `in_order` says that the order of a dictionary's keys matters.
     """
     checker = Checker(graph)
@@ -138,16 +137,13 @@ def check_inputs(
             if node.args and not isinstance(example, _LITERALS):
                 checker.require(checker.call(operator.ne, checker.proxy(node), None), f"{node.target} must be given")
             for given, name, leaf in _leaves(checker, checker.proxy(node), str(node.target), example, in_order):
-                if for_reading and isinstance(leaf, Tensor) and tensors.has_fixed_shape(leaf):
-                    holds = checker.call(operator.eq, (given.dtype, given.shape), (leaf.dtype, tuple(leaf.shape)))
-                    checker.require(holds, f"{name} must have dtype {leaf.dtype} and size {list(leaf.shape)}")
-                elif isinstance(leaf, Tensor):
+                if isinstance(leaf, Tensor):
                     checker.require(given.dtype == leaf.dtype, f"{name} must have dtype {leaf.dtype}")
                     checker.require(given.dim() == leaf.dim(), f"{name} must have {leaf.dim()} dimensions")
                     traced += [(given.size(dim), size, name, dim) for dim, size in enumerate(leaf.shape)]
                 elif isinstance(leaf, _LITERALS):
                     _check_literal(checker, given, name, leaf)
-        for condition, wording in sizes.conditions(traced, least_size=2 if for_reading else 0):
+        for condition, wording in sizes.conditions(traced):
             checker.require(condition, wording)
     _drop_unused(graph)
 
@@ -160,13 +156,6 @@ def _check_literal(checker: Checker, given: fx.Proxy, name: str, example: object
     if isinstance(example, int | float) and not is_nan:  # 1 equals 1.0 and True. `str` cannot be traced again
         text = checker.call(operator.mod, checker.call(operator.mul, holds, "%s"), (given,))
         checker.require(text == str(example), message, on_type=True)
-
-
-def check_outcome(condition: fx.Node) -> None:
-    """Check that a branch goes the way that the graph was captured for."""
-    checker, outcome = Checker(condition.graph), condition.meta[graphs.OUTCOME]
-    holds = checker.call(operator.ne if outcome else operator.eq, checker.proxy(condition), 0)
-    checker.require(holds, f"this graph holds only for inputs that make {condition.name} {outcome}")
 
 
 def drop_type_checks(graph: fx.Graph) -> None:

@@ -111,6 +111,7 @@ class Target:
 
     form: Form
     stored: Mapping[fx.Node, Weight] = field(default_factory=dict)  # for a graph that keeps no constants
+    stored_on: str | None = None  # the device that those are for, if they are not there yet
     constant_inputs: Collection[int] | None = None  # for one that does: the inputs that stay the same in every call
     rounded_inputs: Mapping[int, Weight] = field(default_factory=dict)  # those of them that are stored compact
     recomputes: bool = False  # cheap values are made again in backward, and not kept
@@ -187,7 +188,7 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
     for node, weight in target.stored.items():
         if not _widen_if_needed(node, weight, form):
-            stored.read_as_stored(node, weight)
+            stored.read_as_stored(node, weight, target.stored_on or weight.stored.device.type)
     inputs = graph.find_nodes(op="placeholder")
     for place, weight in target.rounded_inputs.items():
         _widen_if_needed(inputs[place], weight, form)

@@ -118,7 +118,11 @@ class _Planner:
         if not hit.enabled and around is not None:
             rule, reason, is_override = around.rule, override_reason(around), True
         elif not hit.enabled:
-            rule, reason, is_override = Rule.KEEP, f"region: casting is off for {hit.device}", False
+            rule, reason, is_override = (
+                Rule.KEEP,
+                f"region: casting is off for {self._rulebook.simulated or hit.device}",
+                False,
+            )
         elif not hit.changes_call and any(tensor.dtype == torch.float64 for tensor in given):
             reason, is_override = "float64 is never cast", False
         name = dispatcher.packet_name(hit.op)

@@ -127,6 +127,10 @@ class Prober:
             warnings.simplefilter("ignore")
             yield
 
+    def _is_fused_attention(self, hit: Hit) -> bool:
+        is_accelerated = hit.device != "cpu" or self._rulebook.simulated is not None
+        return is_accelerated and hit.op is torch.ops.aten.scaled_dot_product_attention.default
+
     def _run(self, node: fx.Node, site: CallSite, extra: dict[str, object]) -> Observation:
         seen = Observation([])
         log = _OperatorLog()
@@ -151,6 +155,8 @@ class Prober:
         )
         seen.pure = log.pure and not seen.writes
         seen.flops, seen.is_random = log.flops, log.is_random
+        if any(self._is_fused_attention(hit) for hit in seen.hits):  # a host with no GPU picks the kernel in float32
+            seen.flops = {tensors.tensors_in(seen.result)[0].dtype: sum(log.flops.values())}
         copies = {tensors.storage_id(copy) for _, copy in log.copies}
         seen.returns_its_cast = any(tensors.storage_id(tensor) in copies for tensor in tensors.tensors_in(seen.result))
         return seen

@@ -20,7 +20,7 @@ from amp_fx.passes.marks import (
     RunOpaque,
     SetDtype,
 )
-from amp_fx.passes.sharing import Caster, Form
+from amp_fx.passes.sharing import Caster, Form, cast_name
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.rules import Demand
@@ -103,7 +103,12 @@ class _Rewriter:
             return
         fixed = action.meaning.fixed_dtype(low)
         dtype = fixed or graph.call_function(runtime.promoted_dtype, (operands, low, action.device))
-        made = [graph.call_function(runtime.cast, (operand, dtype, action.device)) for operand in reversed(operands)]
+        made = [
+            graph.create_node(
+                "call_function", runtime.cast, (given, dtype, action.device), name=cast_name(given, fixed)
+            )
+            for given in reversed(operands)
+        ]
         for cast in made:
             marks.set_conversion(cast, Conversion(fixed, device=action.device))
             marks.inherit_origin(cast, node)

@@ -14,6 +14,7 @@ from amp_fx.runtime import casts as runtime
 
 # Below this, an autograd function costs more time than the cast that it saves.
 _WORTH_SHARING = 2048
+_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", None: "promoted"}
 
 
 class Form(enum.Enum):
@@ -143,10 +144,9 @@ class Caster:
         return storage in self._input_storages
 
 
-def cast_name(source: fx.Node, dtype: torch.dtype) -> str:
+def cast_name(source: fx.Node, dtype: torch.dtype | None) -> str:
     """What to call the node that casts `source`."""
-    short = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}.get(dtype, "cast")
-    return f"{source.name.rstrip('_')}_{short}"
+    return f"{source.name.rstrip('_')}_{_SHORT_NAMES.get(dtype, 'cast')}"
 
 
 def _input_behind(node: fx.Node) -> fx.Node | None:

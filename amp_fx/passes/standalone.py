@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import graphs, tensors
+from amp_fx.compat import graphs, sizes, tensors
 from amp_fx.passes import checks, marks
 from amp_fx.passes.lower import Argument, Attribute, Constant, Input, Lowered, Output, Signature
 from amp_fx.passes.sharing import cast_name
+from amp_fx.runtime import expectations
+from amp_fx.support import trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.snapshots import Snapshot
 
@@ -35,6 +38,8 @@ class View:
     is_loaded: bool = False  # it comes from a pickle, and has not been called since
 
     def __post_init__(self) -> None:
+        if graphs.plain_codegen(self.graph):
+            self.graph.set_codegen(graphs.ShortNames())
         self.code = self.code or self._current_code()
 
     @property
@@ -55,8 +60,14 @@ class View:
         """An adopted edit that can be changed without this one."""
         return replace(self, graph=graphs.copy_of(self.graph), model_state=None).adopted()
 
+    def lines(self) -> list[tuple[fx.Node | None, str]]:
+        """The code, without the statements that free values, and the node behind each line of it."""
+        code = re.sub(r";  (\w+ = )+None$", "", self.graph.python_code("self").src.strip(), flags=re.MULTILINE)
+        nodes = {node.name: node for node in self.graph.nodes}
+        return [(nodes.get(line.split(" = ")[0].strip()), line) for line in code.split("\n")]
+
     def _current_code(self) -> str:
-        return checks.without_checks(self.graph).python_code("self").src
+        return graphs.with_full_names(checks.without_checks(self.graph)).python_code("self").src
 
 
 @functools.lru_cache(maxsize=64)
@@ -106,9 +117,31 @@ def build(
             copies[node] = builder.graph.create_node(node.op, node.target, args, kwargs, name)
             copies[node].meta = dict(node.meta)
             if graphs.OUTCOME in node.meta:
-                checks.check_outcome(copies[node])
-    checks.check_inputs(builder.graph, builder.examples, for_reading=True)
+                _expect(builder.graph, expectations.expect_branch, (copies[node], node.meta[graphs.OUTCOME]), {})
+    _expect_arguments(builder.graph, builder.examples)
     return View(builder.graph, builder.holder, builder.can_run)
+
+
+def _expect_arguments(graph: fx.Graph, examples: dict[fx.Node, object]) -> None:
+    given = {str(node.target): node for node in graph.find_nodes(op="placeholder")}
+    traced = {name: node.args[0] if checks.is_check(node) else examples[node] for name, node in given.items()}
+    traced = {name: value for name, value in traced.items() if not isinstance(value, torch.SymFloat | torch.SymBool)}
+    found = (leaf.shape if isinstance(leaf, Tensor) else [leaf] for leaf in tensors.tree_leaves(traced))
+    where = sizes.as_python([size for shape in found for size in shape if isinstance(size, torch.SymInt)])
+    places: dict[int, str] = {}  # a tensor that was passed twice is one input of the graph
+    named = (item for name, value in traced.items() for item in trees.named(value, name).items())
+    twice = [
+        f"{place} is {first}" for place, tensor in named if (first := places.setdefault(id(tensor), place)) != place
+    ]
+    where = " and ".join(filter(None, [*twice, where]))
+    if traced:
+        words = (expectations.description(traced, with_symbols=True), *filter(None, [where]))
+        with checks.at_start(graph):
+            _expect(graph, expectations.expect, words, {name: given[name] for name in traced})
+
+
+def _expect(graph: fx.Graph, check: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    graph.create_node("call_function", check, args, kwargs, graphs.CHECK)
 
 
 class _Builder:

@@ -45,10 +45,10 @@ def read_dtype(casts: list[fx.Node] | None, device: str | None = None) -> torch.
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def read_as_stored(node: fx.Node, weight: Weight) -> None:
+def read_as_stored(node: fx.Node, weight: Weight, device: str) -> None:
     """Tell `weight` how `node` is read. If it is narrowed, let `node` have its dtype, and drop the casts."""
     if node.users:
-        weight.require(read_dtype(casts_of(node), weight.stored.device.type))
+        weight.require(read_dtype(casts_of(node), device))
     if not weight.is_narrowed:
         return
     pending = [node]

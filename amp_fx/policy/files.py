@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from amp_fx.compat import dispatcher
 from amp_fx.policy import operators
 from amp_fx.policy.overrides import Override
@@ -83,6 +81,8 @@ def parse(text: str) -> Document:
 
 def render(document: Document) -> str:
     """The text of a file that reads back as `document`."""
+    import tomli_w  # which nothing else needs
+
     head = {"format": FORMAT, "extends": document.extends, "mirrors": document.mirrors}
     sections = [tomli_w.dumps({key: value for key, value in head.items() if value})]
     rules = {str(rule): [op for op, its in document.rows if its is rule] for rule in Rule}

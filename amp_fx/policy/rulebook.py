@@ -33,10 +33,11 @@ class Rulebook:
 
     device: str
     policy: Policy
+    simulated: str | None = None  # the accelerator that the CPU stands for
     _verdicts: dict[tuple[Op, str, Scope], Verdict | None] = field(default_factory=dict, compare=False, repr=False)
 
-    def __reduce__(self) -> tuple[type, tuple[str, Policy]]:
-        return Rulebook, (self.device, self.policy)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Rulebook, (self.device, self.policy, self.simulated)
 
     @locks.cached_property
     def is_native(self) -> bool:
@@ -126,6 +127,8 @@ class Rulebook:
         names = (str(op), dispatcher.packet_name(op))
         if override := _winning_override(document.overrides, names, scope):
             return Verdict(override.rule, override_reason(override), is_override=True)
+        if self.simulated == "cuda" and names[1] in operators.RECURRENT:
+            return Verdict(Rule.LOWER, "cuDNN's kernel")
         if registered and (device not in _STOCK_DEVICES or names[1] in operators.MORE_THAN_CASTS):
             return registered
         row = next(filter(None, map(_rows(document).get, names)), None)

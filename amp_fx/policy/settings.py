@@ -57,6 +57,15 @@ class Settings(Options):
         """The type of device whose tensors are cast."""
         return self.rulebook.device
 
+    def with_policy(self, policy: Policy) -> "Settings":
+        """The same settings, under other rules."""
+        return dataclasses.replace(self, rulebook=Rulebook(self.device, policy, self.rulebook.simulated))
+
+    def simulated(self) -> "Settings":
+        """For CPU tensors, under this device's table and the model's regions for it."""
+        rulebook = Rulebook("cpu", self.rulebook.policy, None if self.device == "cpu" else self.device)
+        return dataclasses.replace(self, rulebook=rulebook, capture=False, fullgraph=False, recompute=False)
+
     def block(self, *, previewing: bool = False) -> Block:
         """The autocast block in which the model starts. A preview for `enabled=None` shows the casts."""
         device, dtype, enabled = self.autocast

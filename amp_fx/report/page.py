@@ -3,10 +3,11 @@
 import html
 import os
 
-from amp_fx.report import diagram
-from amp_fx.report.steps import Row, Step, Totals, percent, tone
+from amp_fx.report import diagram, listing
+from amp_fx.report.steps import NO_SIZES, Row, Step, Totals, percent, tone
 from amp_fx.support.devices import size_name
 
+Code = dict[str, list[listing.Line]]  # by the name of the graph
 _MOST_ROWS = 2000  # in the whole tree
 _MOST_EXCEPTIONS = 12
 _LEGEND = (
@@ -15,17 +16,17 @@ _LEGEND = (
 )
 
 
-def document(title: str, steps: list[Step]) -> str:
+def document(title: str, steps: list[Step], code: Code) -> str:
     """A whole page."""
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">'
         f"<title>{html.escape(title)}</title></head>\n"
-        f'<body style="margin:24px">{fragment(title, steps)}</body></html>\n'
+        f'<body style="margin:24px">{fragment(title, steps, code)}</body></html>\n'
     )
 
 
-def fragment(title: str, steps: list[Step]) -> str:
+def fragment(title: str, steps: list[Step], code: Code) -> str:
     """What a notebook shows. It takes its text and background colours from the page around it."""
     budget = [_MOST_ROWS]
     parts = [
@@ -34,6 +35,7 @@ def fragment(title: str, steps: list[Step]) -> str:
         _LEGEND,
         _exceptions("Overridden by the policy", [step.row for step in steps if step.is_override]),
         _exceptions("Not explicit", [step.row for step in steps if tone(step.precision) == "opaque"]),
+        *_code(code),
         '<h3>Modules</h3><p class="note">Open a module to see each decision and its reason.</p>',
         _tree(steps, 0, budget),
         '<p class="note">Further rows are left out. report.filter(path) shows them.</p>' if budget[0] < 0 else "",
@@ -45,16 +47,22 @@ def fragment(title: str, steps: list[Step]) -> str:
 def _summary(totals: Totals) -> str:
     shares = totals.flop_shares
     tiles = [(html.escape(percent(share)), f"of matrix FLOPs in {dtype}") for dtype, share in shares.items()]
-    tiles += [
-        (str(totals.casts), "casts"),
-        (size_name(totals.bytes_cast), "read by casts"),
-        (str(totals.opaque), "opaque calls"),
-    ]
+    tiles.append((str(totals.casts), "casts"))
+    if totals.knows_sizes:
+        tiles.append((size_name(totals.bytes_cast), "read by casts"))
+    tiles.append((str(totals.opaque), "opaque calls"))
     if totals.bytes_kept:
         tiles.append((size_name(totals.bytes_kept), "kept for backward"))
     cells = "".join(f"<div><b>{value}</b>{label}</div>" for value, label in tiles)
     bar = "".join(f'<span class="{tone(dtype)}" style="width:{share:.2%}"></span>' for dtype, share in shares.items())
-    return f'<div class="tiles">{cells}</div><div class="bar">{bar}</div>'
+    rest = f'<div class="bar">{bar}</div>' if totals.knows_sizes else f'<p class="note">{NO_SIZES}</p>'
+    return f'<div class="tiles">{cells}</div>{rest}'
+
+
+def _code(code: Code) -> list[str]:
+    titles = {name: f"Code of {name}" if len(code) > 1 else "Code" for name in code}
+    note = '<p class="note">The marked lines are the casts. Open a module to see its part.</p>'
+    return [f"<h3>{titles[name]}</h3>{note}{listing.as_html(lines)}" for name, lines in code.items() if lines]
 
 
 def _exceptions(title: str, rows: list[Row]) -> str:

@@ -12,7 +12,7 @@ from torch import fx
 
 from amp_fx.module import views
 from amp_fx.module.mixed import MixedModule, session_of
-from amp_fx.report import diagram, page, steps
+from amp_fx.report import diagram, listing, page, steps
 from amp_fx.report.steps import Row, Step, Totals
 from amp_fx.support import atomic
 from amp_fx.support.devices import dtype_name
@@ -29,8 +29,8 @@ class Report:
         (3, {'bfloat16': 1.0})
     """
 
-    def __init__(self, title: str, found: list[Step]) -> None:
-        self._title, self._steps = title, found
+    def __init__(self, title: str, found: list[Step], code: page.Code) -> None:
+        self._title, self._steps, self._code = title, found, code
         self._totals = Totals.of(found)
 
     @property
@@ -75,7 +75,8 @@ class Report:
         if not matching:
             raise ArgumentError(f"module={module!r} matches no module in the report.{suggestion(module, known)}")
         kept = {path for path in paths if any(steps.inside(path, outer) for outer in matching)}
-        return Report(f"{self._title}: {module}", [step for step in self._steps if step.row.module in kept])
+        code = {name: [line for line in lines if line.module in kept] for name, lines in self._code.items()}
+        return Report(f"{self._title}: {module}", [step for step in self._steps if step.row.module in kept], code)
 
     def to_dot(self) -> str:
         """The graph for Graphviz."""
@@ -84,7 +85,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a page (`.html`), the diagram alone (`.svg`), or the graph for Graphviz (`.dot`)."""
         forms = {
-            ".html": lambda: page.document(self._title, self._steps),
+            ".html": lambda: page.document(self._title, self._steps, self._code),
             ".svg": lambda: diagram.svg(self._steps, standalone=True),
             ".dot": self.to_dot,
         }
@@ -115,7 +116,7 @@ class Report:
         return "\n\n".join([*sections, str(self._totals)])
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._title, self._steps)
+        return page.fragment(self._title, self._steps, self._code)
 
 
 def explain(mixed: fx.GraphModule) -> Report:
@@ -130,7 +131,9 @@ def explain(mixed: fx.GraphModule) -> Report:
     settings, notes = session.settings, {"frozen": session.frozen, "before the graph was edited": session.edit}
     subject = f"{type(session.model).__name__} in {dtype_name(settings.dtype)} on {settings.device}"
     title = ", ".join([subject, *(note for note, holds in notes.items() if holds)])
-    return Report(title, steps.read(*views.everything(session)))
+    shown, breaks = views.everything(session)
+    code = {f"graph {number}": listing.read(view) for number, (view, _) in enumerate(shown, 1)}
+    return Report(title, steps.read([lowered for _, lowered in shown], breaks), code)
 
 
 MixedModule._page_of = lambda mixed: explain(mixed)._repr_html_()

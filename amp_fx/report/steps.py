@@ -17,6 +17,7 @@ from amp_fx.support import source
 from amp_fx.support.devices import LOW_DTYPES, dtype_name, size_name
 
 OPAQUE = "opaque"
+NO_SIZES = "Sizes and FLOPs are unknown until the model has example inputs, or has been called."
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Step:
     precision: str  # the name of a dtype, or OPAQUE, or empty if unknown
     is_override: bool = False
     bytes_kept: int = 0  # for backward, by the call and its casts
+    knows_sizes: bool = True
 
     @property
     def is_decision(self) -> bool:
@@ -138,8 +140,8 @@ def _steps(graph: fx.Graph, name: str, needs_grad: bool = False) -> Iterator[Ste
         for number, body in enumerate(decision.subgraphs, 1):
             yield from _steps(body, f"{name}, {operator_name(node)} {number}")
         if not decision.subgraphs and ((row := row_of(node, decision, name)).reason or row.dtypes_out):
-            origins[node] = (id(node),)
-            yield Step(row, id(node), uses, _precision(row, decision), decision.is_override, unclaimed)
+            origins[node], knows_sizes = (id(node),), not graphs.TRACED_VALUES.isdisjoint(node.meta)
+            yield Step(row, id(node), uses, _precision(row, decision), decision.is_override, unclaimed, knows_sizes)
             unclaimed = 0
 
 
@@ -179,6 +181,7 @@ class Totals:
     flops: dict[str, int]
     opaque: int
     bytes_kept: int
+    knows_sizes: bool
 
     @staticmethod
     def of(steps: list[Step]) -> "Totals":
@@ -192,6 +195,7 @@ class Totals:
             {dtype: work for dtype, work in flops.most_common() if work},
             sum(step.precision == OPAQUE for step in steps),
             sum(step.bytes_kept for step in steps),
+            all(step.knows_sizes for step in steps),
         )
 
     @property
@@ -200,7 +204,9 @@ class Totals:
         return {dtype: work / sum(self.flops.values()) for dtype, work in self.flops.items()}
 
     def __str__(self) -> str:
+        if not self.knows_sizes:
+            return f"{self.casts} casts, {self.opaque} opaque. {NO_SIZES}"
         shares = ", ".join(f"{percent(share)} {dtype}" for dtype, share in self.flop_shares.items())
         counts = f"{self.casts} casts, {size_name(self.bytes_cast)} cast, {self.opaque} opaque."
         kept = f" {size_name(self.bytes_kept)} kept for backward." if self.bytes_kept else ""
-        return f"{counts} Matrix FLOPs: {shares or 'none known'}.{kept}"
+        return f"{counts} Matrix FLOPs: {shares or 'none'}.{kept}"

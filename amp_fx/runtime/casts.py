@@ -17,13 +17,15 @@ from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.trees import Tree
 
 
-def _one_node(function: Function) -> Function:
+def one_node(function: Function) -> Function:
     """When a graph is traced again, keep the call as it is."""
 
     @functools.wraps(function)
-    def call(*args: object) -> object:
-        proxy = next((leaf for leaf in tensors.tree_leaves(args) if isinstance(leaf, fx.Proxy)), None)
-        return function(*args) if proxy is None else proxy.tracer.create_proxy("call_function", call, args, {})
+    def call(*args: object, **kwargs: object) -> object:
+        proxy = next((leaf for leaf in tensors.tree_leaves((args, kwargs)) if isinstance(leaf, fx.Proxy)), None)
+        if proxy is None:
+            return function(*args, **kwargs)
+        return proxy.tracer.create_proxy("call_function", call, args, kwargs)
 
     return call  # type: ignore[return-value]
 
@@ -78,7 +80,7 @@ def reuse_cast(source: Tensor, converted: Tensor) -> Tensor:
     return _Recast.apply(source, converted)
 
 
-@_one_node
+@one_node
 def cast(value: object, dtype: torch.dtype, device: str) -> object:
     """Cast what is eligible in `value`, for graphs that were traced without knowing dtypes or devices."""
     if type(value) is list or type(value) is tuple:
@@ -86,13 +88,13 @@ def cast(value: object, dtype: torch.dtype, device: str) -> object:
     return cast_weight(value, dtype) if is_eligible(value, device) and value.dtype != dtype else value
 
 
-@_one_node
+@one_node
 def promoted_dtype(values: list[object], low: torch.dtype, device: str) -> torch.dtype:
     """The dtype for an operator under the `promote` rule."""
     return widest(tensors.tree_leaves(values), device, low)
 
 
-@_one_node
+@one_node
 def fp32_if_eligible(value: object, device: str) -> torch.dtype | None:
     """The dtype argument for an operator under the `fp32_set_opt_dtype` rule."""
     return torch.float32 if is_eligible(value, device) else None
@@ -101,7 +103,7 @@ def fp32_if_eligible(value: object, device: str) -> torch.dtype | None:
 HUGE = 1e37  # a number of this size stands for the largest that its dtype has
 
 
-@_one_node
+@one_node
 def limit_for(number: float, like: Tensor) -> float:
     """A limit of float32, or a large part of one, as that of the dtype of `like`. A number that fits stays."""
     own, wide = torch.finfo(like.dtype), torch.finfo(torch.float32)
@@ -110,7 +112,7 @@ def limit_for(number: float, like: Tensor) -> float:
     return max(number, own.tiny) if number == wide.tiny else number
 
 
-@_one_node
+@one_node
 def mask_for(mask: Tensor, like: Tensor) -> Tensor:
     """`mask`, whose limits of float32 are those of the dtype of `like`."""
     if like.dtype not in LOW_DTYPES or mask.dtype != torch.float32:

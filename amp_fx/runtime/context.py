@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, state, tensors, tracers
+from amp_fx.compat import dispatcher, simulation, state, tensors, tracers
 from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.policy.rulebook import Rulebook, Scope
@@ -153,6 +153,8 @@ class Running:
     __slots__ = ("_blocks", "_call", "_every_rule", "_outer")
 
     def __init__(self, call: Call, blocks: Sequence[AbstractContextManager[object]], every_rule: bool = False) -> None:
+        if call.rulebook.simulated is not None:
+            blocks = [simulation.of(call.rulebook.simulated), *blocks]
         self._call, self._blocks, self._every_rule = call, Together(blocks), every_rule
 
     def __enter__(self) -> None:

@@ -94,28 +94,31 @@ class FrozenWeights:
             return self._overlays[view]
         # Norms and their like hold no matrix and are seldom cast, so they are spared the cost of a `StandIn`.
         with_matrix = {id(holder) for name, holder, _ in self._slots if self.by_name[name].stored.dim() > 1}
+        # cuDNN moves the weights of a recurrent layer to memory of its own. A `StandIn` stays where it is.
+        layers = (module for module in self.model.modules() if isinstance(module, nn.RNNBase))
+        recurrent = {id(weight) for layer in layers for weight in layer.parameters()}
         shown: dict[Weight, Tensor] = {}
         entries = []
         for name, holder, key in self._slots:
             if (weight := self.by_name[name]) not in shown:
                 with torch.inference_mode(False):
-                    shown[weight] = self._shown(weight, view, id(holder) in with_matrix)
+                    shown[weight] = self._shown(weight, view, id(holder) in with_matrix, id(weight.stored) in recurrent)
             entries += [(holder, key, weight.stored, shown[weight])] if shown[weight] is not weight.stored else []
         if view is WeightView.ORIGINAL:
             self._overlays[view] = Overlay(entries)
             self._weights |= {id(tensor): weight for weight, tensor in shown.items()}
         return Overlay(entries)
 
-    def _shown(self, weight: Weight, view: WeightView, is_likely_cast: bool) -> Tensor:
+    def _shown(self, weight: Weight, view: WeightView, is_likely_cast: bool, is_pinned: bool) -> Tensor:
         stored, is_original = weight.stored, view is WeightView.ORIGINAL
         if weight.is_rounded and not is_original and weight.needs != {stored.dtype}:  # a tracer must see it widened
             return copies.stand_in(stored, stored.to(weight.dtype))
         requires_grad = weight.requires_grad and is_original
-        is_likely_cast &= is_original and weight.dtype == torch.float32 and type(stored) is nn.Parameter
+        is_likely_cast &= is_original and (weight.dtype == torch.float32 or is_pinned) and type(stored) is nn.Parameter
         if not (weight.is_narrowed or requires_grad or is_likely_cast):
             return stored
         with tensors.no_modes():
-            data = tensors.unreadable_like(stored, weight.dtype, weight.loss) if weight.is_narrowed else stored.detach()
+            data = tensors.unreadable_like(stored, weight.dtype) if weight.is_narrowed else stored.detach()
             shown = copies.like(stored, data, requires_grad)
             if (weight.is_narrowed or is_likely_cast) and type(data) is Tensor:
                 # Autocast's casts of it are worth answering if they are kept, or tell what can be dropped.
@@ -123,7 +126,7 @@ class FrozenWeights:
                 plain = shown
                 shown = (
                     StandIn.of(weight, plain, is_whole=True)
-                    if weight.is_narrowed or is_cast
+                    if weight.is_narrowed or is_cast or is_pinned
                     else copies.like(stored, data, requires_grad)
                 )
                 vars(shown)[TRACED_AS] = plain  # so that one graph holds before narrowing and after
@@ -222,6 +225,8 @@ class FrozenWeights:
             found = self._constants.get((recipe, *map(id, given)))  # one graph can serve several layers of one class
         if found is None or (found.watched and [*map(self._stamp, found.watched)] != found.stamps):
             found = self._made(recipe, inputs, given)
+            if switches.is_recording():  # they have no values until a replay, which makes them again
+                return found.values[torch.is_inference_mode_enabled()]
         self._latest[recipe] = found
         return found.values[torch.is_inference_mode_enabled()]
 
@@ -230,13 +235,11 @@ class FrozenWeights:
 
     def forgive_reads(self, recipe: Recipe) -> None:
         """A compiler's kernels ask for the address of each input, as they would to write to it."""
-        for tensor in self._latest[recipe].watched:
+        for tensor in self._latest[recipe].watched if recipe in self._latest else ():
             if tensors.has_plain_memory(tensor) and (self.holds(tensor) or not tensor.is_cpu):
                 writes.forgive(tensor)
 
     def _made(self, recipe: Recipe, inputs: Sequence[object], given: list[object]) -> _Constants:
-        if switches.is_recording():
-            raise AmpFxError("This frozen module has constants to compute. Call it once before the CUDA graph records.")
         self._require(recipe, inputs)
         stored = [self.readable(value) for value in given if isinstance(value, Tensor)]
         with torch.inference_mode(False), torch.no_grad():
@@ -250,7 +253,7 @@ class FrozenWeights:
         }
         watched = [stored[place] for place in copied]
         found = _Constants(given, watched, [*map(self._stamp, watched)], values, evaluate)
-        if all(map(self.holds, stored)):  # forward may rebind others at every call
+        if all(map(self.holds, stored)) and not switches.is_recording():  # forward may rebind others at every call
             self._constants[recipe, *map(id, given)] = found
         return found
 
@@ -266,6 +269,8 @@ class FrozenWeights:
 
     def narrow_if_idle(self) -> None:
         """Drop the precision that no call has needed, if one has read any weight and none is running."""
+        if switches.is_recording():  # the CUDA graph keeps their addresses
+            self.is_narrowing_pending = False
         if not any(weight.needs - {None} for weight in self.by_name.values()):
             return
         with self._turns.take(WeightView.STORED, wait=False) as turn, self._lock:

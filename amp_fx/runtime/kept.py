@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from amp_fx.compat import tensors, writes
+from amp_fx.compat import switches, tensors, writes
 from amp_fx.support.errors import AmpFxError
 
 _WORTH_A_COPY = 4096  # elements
@@ -75,7 +75,8 @@ class _Checksum:
     __slots__ = ("_checked_in", "_memory", "_sums")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._sums = writes.checksum(tensor) if tensors.has_plain_memory(tensor) else None  # a fake one has no values
+        can_read = tensors.has_plain_memory(tensor) and not switches.is_recording()
+        self._sums = writes.checksum(tensor) if can_read else None
         self._memory = tensors.storage_id(tensor)
         self._checked_in: int | None = None
 
@@ -86,7 +87,7 @@ class _Checksum:
     def check(self, tensor: Tensor) -> None:
         """Raise if `tensor` has changed: at once on the CPU, and else as the backward pass ends, with no wait now."""
         current = tensors.backward_pass()
-        if self._sums is None or (current is not None and current == self._checked_in):
+        if self._sums is None or switches.is_recording() or (current is not None and current == self._checked_in):
             return
         self._checked_in, sums = current, writes.checksum(tensor)
         if sums.is_cpu or current is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from amp_fx.compat import dispatcher, graphs, tracers
+from amp_fx.compat import dispatcher, graphs, state, tracers
 from amp_fx.policy.rulebook import Scope
 from amp_fx.policy.selection import Region
 from amp_fx.runtime import casts, context
@@ -78,7 +78,7 @@ def _enter_scope(region: Region) -> tuple[context.Call, Scope, bool, bool | None
     call, was_enabled = context.current(), torch.is_autocast_enabled(region.device)
     scope, call.scope = call.scope, (*call.scope, *region.scope)
     if region.enabled is not None:
-        torch.set_autocast_enabled(region.device, region.enabled)
+        state.set_enabled(region.device, region.enabled)
     intercepted = dispatcher.set_intercepting(dispatcher.OVERRIDES, True) if region.operator_overrides else None
     return call, scope, was_enabled, intercepted
 
@@ -86,7 +86,7 @@ def _enter_scope(region: Region) -> tuple[context.Call, Scope, bool, bool | None
 @dispatcher.untraced
 def _leave_scope(device: str, call: context.Call, scope: Scope, was_enabled: bool, intercepted: bool | None) -> None:
     call.scope = scope
-    torch.set_autocast_enabled(device, was_enabled)
+    state.set_enabled(device, was_enabled)
     if intercepted is not None:
         dispatcher.set_intercepting(dispatcher.OVERRIDES, intercepted)
 

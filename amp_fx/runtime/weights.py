@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import dispatcher, graphs, tensors, writes
+from amp_fx.compat import dispatcher, graphs, switches, tensors, writes
 from amp_fx.compat.dispatcher import Op
 from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError
@@ -73,6 +73,8 @@ class Weight:
             return self.stored.to(dtype)
         stamp = writes.stamp(self.stored)
         if (kept := self.casts.get(dtype)) is None or kept[0] != stamp:
+            if switches.is_recording():  # it has no values until a replay
+                return self.stored.to(dtype)
             with torch.inference_mode(False):
                 kept = self.casts[dtype] = stamp, self.stored.to(dtype)
         return kept[1]
@@ -99,7 +101,7 @@ class StandIn(Tensor):
     __torch_function__ = tensors.no_torch_function
 
     weight: Weight
-    plain: Tensor  # the same as an ordinary tensor. If the weight is narrowed, it has no memory, and raises when read
+    plain: Tensor  # the same as an ordinary tensor. If the weight is narrowed, it has no memory
     is_whole: bool
 
     @staticmethod
@@ -133,7 +135,7 @@ class StandIn(Tensor):
 
     def _values(self, *, are_written: bool = False) -> Tensor:
         self.weight.needs.add(None)
-        return self.stored().to(self.dtype) if self.weight.is_rounded and not are_written else self.plain.detach()
+        return self.stored().to(self.dtype) if self.weight.is_rounded and not are_written else plain_of(self).detach()
 
     @classmethod
     @dispatcher.untraced
@@ -157,6 +159,15 @@ class StandIn(Tensor):
             lambda given: given._values(are_written=given is written) if isinstance(given, StandIn) else given,
         )
         return op(*args, **kwargs)
+
+
+def plain_of(shown: Tensor) -> Tensor:
+    """The ordinary tensor behind what is shown in place of a weight, for a kernel to read or write."""
+    if not isinstance(shown, StandIn):
+        return getattr(shown, TRACED_AS)
+    if shown.weight.is_narrowed:
+        raise AmpFxError(shown.weight.loss)
+    return shown.plain
 
 
 def _converting(name: str) -> Callable[..., object]:

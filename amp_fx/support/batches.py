@@ -94,9 +94,49 @@ class FileBatch(Batch):
     path: Path
 
 
-def _clone(tensor: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class HostBatch:
+    """A batch that is kept for later, and so takes none of an accelerator's memory."""
+
+    batch: Batch
+    devices: dict[int, torch.device]  # of the tensors that came from elsewhere, by id
+    follows_model: bool  # its tensors are for wherever the model goes
+
+    @staticmethod
+    def of(batch: Batch, *, follows_model: bool) -> "HostBatch":
+        """Tensors that are in host memory already are not copied."""
+        devices = {}
+
+        def to_host(tensor: Tensor) -> Tensor:
+            if tensor.is_cpu or not tensors.has_plain_memory(tensor):
+                return tensor
+            devices[id(moved := _moved(tensor, torch.device("cpu")))] = tensor.device
+            return moved
+
+        return HostBatch(batch.map(to_host), devices, follows_model)
+
+    def placed(self, home: torch.device | None) -> Batch:
+        """The batch as it was, for a model that is now on `home`."""
+        default = home if self.follows_model else None
+        if home is None and not self.devices:
+            return self.batch
+        return self.batch.map(lambda tensor: _moved(tensor, self.devices.get(id(tensor), default) or tensor.device))
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device == device:
+        return tensor
+    if tensor.is_meta or (tensor.numel() > 1 and not any(tensor.stride())):  # an outline, which has one value at most
+        value = 0 if tensor.is_meta else tensor[(0,) * tensor.dim()].item()
+        filled = torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
+        return filled.detach().requires_grad_(tensor.requires_grad)
+    return _clone(tensor, device)
+
+
+def _clone(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
-        clone = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        clone = tensor.detach().clone() if device is None else tensor.detach().to(device)
+        clone.requires_grad_(tensor.requires_grad)
         clone = clone if tensor.is_leaf else clone.clone()
     vars(clone).update(vars(tensor))  # such as the marks that make a size dynamic
     return clone

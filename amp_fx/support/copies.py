@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -19,15 +20,19 @@ _STANDS_FOR = "amp_fx_stands_for"
 copying: PerThread[nn.Module] = PerThread()  # the model in `copy_model`, whose copy is plain even if it is applied
 
 
-def copy_model(model: nn.Module, *, share_memory: bool = False) -> nn.Module:
+def copy_model(
+    model: nn.Module, *, share_memory: bool = False, convert: Callable[[Tensor], Tensor] | None = None
+) -> nn.Module:
     """A deep copy in which tied tensors stay tied. With `share_memory`, its tensors are aliases of the originals.
 
+    With `convert`, they are what that makes of the originals.
     What cannot be copied, such as a lock, an open file or a process group, is shared.
     """
     held = {id(tensor): tensor for tensor in (original(holder[key]) for _, holder, key in modules.tensor_slots(model))}
     originals = [tensor for tensor in held.values() if not nn.parameter.is_lazy(tensor)]
     with torch.inference_mode(False):
-        values = [tensor.detach() for tensor in originals] if share_memory else cloned(originals)
+        values = [tensor.detach() for tensor in originals] if share_memory or convert else cloned(originals)
+        values = list(map(convert, values)) if convert else values
         memo: dict[int, object] = {
             id(tensor): like(tensor, value, tensor.requires_grad)
             for tensor, value in zip(originals, values, strict=True)

@@ -46,6 +46,16 @@ def infer_device(tensors: Iterable[torch.Tensor] = ()) -> str:
     return "cpu" if accelerator is None else accelerator.type
 
 
+def are_away(tensors: Iterable[torch.Tensor], device: str) -> bool:
+    """Whether there are any, and all are on the CPU or on `meta` while `device` is another."""
+    found = False
+    for tensor in tensors:
+        if (place := tensor.device.type) == device or place not in ("cpu", "meta"):
+            return False
+        found = True
+    return found and torch.amp.is_autocast_available(device)
+
+
 def supported_dtypes(device: str) -> tuple[torch.dtype, ...]:
     """The dtypes that autocast can use on `device`."""
     if device == dispatcher.custom_backend():
@@ -56,7 +66,7 @@ def supported_dtypes(device: str) -> tuple[torch.dtype, ...]:
                 "Register a module that has this function for the backend."
             )
         return tuple(ask())
-    if device == "cuda" and torch.cuda.is_available() and not torch.cuda.is_bf16_supported():
+    if device == "cuda" and torch.cuda.is_initialized() and not torch.cuda.is_bf16_supported():  # which would start it
         return (torch.float16,)
     return LOW_DTYPES
 

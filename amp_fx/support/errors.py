@@ -36,10 +36,6 @@ class TracingMismatch(AmpFxError):
     """A tracer believed in another dtype than a real run gives, so what follows in its graph may be wrong."""
 
 
-class NothingCastWarning(UserWarning):
-    """No tensor is on the device whose tensors are cast."""
-
-
 def is_worth_a_plain_run(error: BaseException) -> bool:
     """Whether a kernel has raised `error`, and for another reason than a lack of memory."""
     is_of_kernel = isinstance(error, _KERNEL_ERRORS) and not isinstance(error, AmpFxError | torch.OutOfMemoryError)

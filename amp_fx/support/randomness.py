@@ -42,9 +42,10 @@ def borrowed(seed: int) -> Iterator[None]:
 
 
 def _started_accelerator() -> ModuleType | None:
-    device = torch.accelerator.current_accelerator(check_available=True)
+    device = torch.accelerator.current_accelerator()  # to ask whether it is available would load its driver
     module = torch.get_device_module(device) if device else None
-    return module if hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)() else None
+    is_started = module is not None and getattr(module, "is_initialized", module.is_available)()
+    return module if is_started and hasattr(module, "get_rng_state") else None
 
 
 def _draw(op: dispatcher.Op, keys: dispatcher.Keys, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -22,6 +22,12 @@ def _leave_generators(tracing: Tracing, restore: Original, *args: object, **kwar
         restore(*args, **kwargs)
 
 
+@around("torch.cuda:get_rng_state")
+def _leave_cuda_unstarted(tracing: Tracing, read: Original, *args: object, **kwargs: object) -> object:
+    """To read its generator would start CUDA, after which no process can be forked to use it."""
+    return read(*args, **kwargs) if tracing.has_backend or not tracing.is_on_this_thread else None
+
+
 def note_callback(caller: types.FrameType) -> None:
     """Dynamo has called back about a frame that `caller` starts."""
     _called_back_at.value = id(caller), caller.f_lasti

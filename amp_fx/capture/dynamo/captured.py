@@ -20,7 +20,7 @@ from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context
 from amp_fx.runtime.frozen_weights import FrozenWeights
-from amp_fx.runtime.weights import TRACED_AS
+from amp_fx.runtime.weights import plain_of
 from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import is_worth_a_plain_run
@@ -109,7 +109,7 @@ class Captured:
                 if (folding := lowered.folding) is not None and self._frozen is not None:
                     inputs = [*map(given.__getitem__, folding.kept)]
                     for place in self._kept_weights:
-                        inputs[place] = getattr(inputs[place], TRACED_AS)
+                        inputs[place] = plain_of(inputs[place])  # type: ignore[arg-type]
                     inputs += self._frozen.constants(folding.recipe, given)
                 outputs = (self._compiled or lowered.function)(*inputs)
                 if self._compiled is not None and folding is not None and self._frozen is not None:

@@ -19,7 +19,7 @@ from amp_fx.capture.dynamo.cache import CachedGraph, GraphCache, Target
 from amp_fx.capture.dynamo.captured import Captured, Span
 from amp_fx.capture.dynamo.definitions import Definitions
 from amp_fx.capture.dynamo.tracing import Tracing, break_graph
-from amp_fx.compat import dispatcher, patching, tensors, tracers
+from amp_fx.compat import dispatcher, patching, simulation, switches, tensors, tracers
 from amp_fx.passes.sharing import Form
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager
@@ -300,10 +300,12 @@ def _on_frame(frame: frontend.Frame) -> frontend.FrameResult:
     attempt, call = _attempt.value, context.active.value
     if attempt is None or call is None or frame.code in attempt.capturer._untraceable or frame.suspends:
         return frame.run_eagerly()
+    if switches.is_recording():  # a capture may read tensors, and would learn nothing that holds afterwards
+        return frame.run_eagerly()
     if tensors.has_function_mode():  # Dynamo would trace it into the graph, and it would act again as that runs
         return frame.run_eagerly()
     tracing = context.active.set(replace(call, handler=eager.under_dynamo(break_graph)))
-    as_written = tracers.cuda_regions_as_written() if call.rulebook.device == "cuda" else contextlib.nullcontext()
+    as_written = simulation.regions_as_written(call.rulebook.device)
     with frontend.one_at_a_time(), tracing, as_written, frontend.shown_if_slow():
         return attempt.capturer._trace(frame, attempt)
 

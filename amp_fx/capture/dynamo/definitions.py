@@ -34,7 +34,7 @@ class Definitions:
         self._namespaces: dict[int, Namespace] = {id(vars(F)): vars(F)}
         self._whole = set(self._namespaces)  # those whose members are also called without being named
         self._functions: dict[object, None] = {}
-        self._switches, self._backends = switches.others(), switches.backends()
+        self._switches = switches.others()
         self.reads_backends = False  # the traced code may have, or a kernel of the graph
         self.note_value(torch.Tensor)
 
@@ -66,6 +66,7 @@ class Definitions:
 
     def settle(self) -> None:
         """Tracing has ended."""
+        self._backends = switches.backends()  # on some GPUs, the first attention call reorders them
         self._watched = list(self._namespaces.values())
         self._expected = list(map(self._view, self._watched))
         self._parts = list(map(_parts_of, self._functions))

@@ -205,9 +205,8 @@ def _call(
     elif inspect.isfunction(value) and value in _ABOUT_PROCESSES and all(arg.is_python_constant() for arg in args):
         guards.require_same(functools.partial(value, *map(behind, args)), value.__name__)
     if value is torch.cuda.is_current_stream_capturing or value is _XPU_IS_RECORDING:
-        answer = switches.is_recording()
-        guards.require(frame.output, lambda: switches.is_recording() == answer, (), "CUDA graph recording")
-        return frame.push(ConstantVariable.create(answer))
+        guards.require(frame.output, lambda: not switches.is_recording(), (), "no CUDA graph records")
+        return frame.push(ConstantVariable.create(False))  # nothing is captured while one does
     if value is torch._dynamo.mark_static_address and isinstance(args[0], TensorVariable):
         frame.output.create_proxy("call_function", graphs.mark_static, (args[0].as_proxy(),), {})
         return frame.push(ConstantVariable.create(None))
@@ -352,9 +351,11 @@ def _grouped_product(tracing: Tracing, fake_kernel: Original, left: Tensor, righ
 
 
 @around(f"{VARIABLES}.ctx_manager:AutocastModeVariable.enter")
-def _enter_autocast(tracing: Tracing, enter: Original, region: Variable, *args: object) -> Variable:
-    """`with ... as region` would give None."""
-    enter(region, *args)
+def _enter_autocast(tracing: Tracing, enter: Original, region: Any, frame: Translator) -> Variable:
+    """`with ... as region` would give None. And a region for the CPU must not reach the tensors that only simulate."""
+    if (accelerator := values.simulated_in(frame)) and region.target_values[0] == "cpu":
+        region.target_values = [accelerator, None, torch.is_autocast_enabled(accelerator), None]
+    enter(region, frame)
     return region
 
 

@@ -1,0 +1,53 @@
+"""bfloat16 in an ONNX graph. The standard allows it far more widely than onnxruntime has kernels for it."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
+
+_NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+# The operators that onnxruntime's CUDA provider runs in bfloat16, as of 1.32, or that need no kernel.
+_HAS_KERNEL = frozenset(
+    """
+    Abs Add Cast CastLike Concat Constant ConstantOfShape Conv Cos Div Erf Exp Expand Flatten Gather GatherElements
+    Gelu Gemm Identity If Loop MatMul Max Min Mul Neg Relu Reshape Scan ScatterElements ScatterND SequenceAt
+    SequenceConstruct SequenceInsert Shape Sigmoid Sin Size Slice Softmax Split SplitToSequence Sqrt Squeeze Sub Tanh
+    Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+
+
+def widen_where_no_kernel(model: ir.Model) -> None:
+    """Compute each other bfloat16 operator in float32, between casts."""
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)  # the exporter leaves some values without a type
+    for node in [node for node in model.graph.all_nodes() if node.op_type not in _HAS_KERNEL]:
+        for place, given in enumerate(node.inputs):
+            if given is not None and given.dtype == _NARROW:
+                node.prepend(cast := _cast(given, _WIDE))
+                node.replace_input_with(place, cast.outputs[0])
+        for result in _narrow(node.outputs):
+            _cast_after(result, node)
+            if "dtype" in node.attributes:
+                node.attributes["dtype"] = ir.AttrInt64("dtype", _WIDE)
+    NameFixPass()(model)
+
+
+def _narrow(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
+    return (value for value in values if value.dtype == _NARROW)
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    node = ir.node("Cast", [value], {"to": int(dtype)})
+    node.outputs[0].dtype, node.outputs[0].shape = dtype, value.shape
+    return node
+
+
+def _cast_after(result: ir.Value, node: ir.Node) -> None:
+    """Let `result` be float32, and its users get what they got."""
+    uses, outputs = list(result.uses()), node.graph.outputs
+    node.append(cast := _cast(result, _NARROW))
+    result.dtype = _WIDE
+    for user, place in uses:
+        user.replace_input_with(place, cast.outputs[0])
+    for place in [place for place, output in enumerate(outputs) if output is result]:
+        outputs[place] = cast.outputs[0]
