@@ -1,13 +1,20 @@
-"""The checks of gpu.py. Each prints its rows as it goes."""
+"""The checks of gpu.py. Each prints its rows as it goes.
 
+amp_fx runs before eager does, since some faults show only in a process's first call of a kernel.
+"""
+
+import collections
 import contextlib
 import copy
+import faulthandler
 import json
 import statistics
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from oracle import BF16, FP16, assert_same, eager, events, mlp, observed
@@ -15,6 +22,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.module.mixed import session_of
+
+TESTS = Path(__file__).parents[1] / "tests"
+
+
+def require_graphs(mixed: nn.Module) -> None:
+    """A call whose capture has failed still gives eager's bits, and would pass for one that has worked."""
+    session = session_of(mixed)
+    failures = [found.reason for found in session.breaks if found.is_internal]
+    assert session.graphs and not failures, f"the calls ran with no graph: {failures}"
 
 
 @dataclass(frozen=True)
@@ -27,18 +44,26 @@ class Checks:
     shards: int
 
     def report(self, case: str, result: str, detail: str = "") -> None:
-        print("row: " + json.dumps([self.name, case, result, " ".join(detail.split())[:150]]), flush=True)
+        print(
+            "row: " + json.dumps([self.name, case, result, " ".join(detail.split())[:150]]),
+            file=sys.__stdout__,
+            flush=True,
+        )
 
     @contextlib.contextmanager
-    def case(self, case: str) -> Iterator[list[str]]:
+    def case(self, case: str, *, is_silent: bool = False) -> Iterator[list[str]]:
         """Reports whether the block has raised, with what it has added to the list."""
         details: list[str] = []
         try:
             yield details
+        except ModuleNotFoundError as error:
+            self.report(case, "skipped", f"needs {error.name}")
         except Exception as error:
+            print(f"\n{case}\n{traceback.format_exc()}", file=sys.stderr, flush=True)
             self.report(case, "FAILED", f"{' '.join(details)} {error!r}")
         else:
-            self.report(case, "ok", " ".join(details))
+            if not is_silent:
+                self.report(case, "ok", " ".join(details))
 
     @property
     def is_toy(self) -> bool:
@@ -54,15 +79,54 @@ class Checks:
     def architectures(self) -> None:
         import architectures
 
-        for name in list(architectures.ARCHITECTURES)[self.shard :: self.shards][: 1 if self.is_toy else None]:
-            for dtype in (FP16, BF16):
-                try:
-                    architectures.control(name, self.device, dtype)
-                except Exception as error:
-                    self.report(f"{name}, {dtype}", "no oracle", f"eager against eager: {error!r}")
-                    continue
-                with self.case(f"{name}, {dtype}"):
-                    architectures.judge(name, self.device, dtype)
+        names = list(architectures.ARCHITECTURES)[self.shard :: self.shards]
+        for name in (names[0], names[-1]) if self.is_toy else names:
+            for dtype in (BF16,) if self.is_toy else (FP16, BF16):
+                with self.case(f"{name}, {dtype}") as details:
+                    try:
+                        report = architectures.judge(name, self.device, dtype)
+                    except (AssertionError, RuntimeError):
+                        if architectures.has_oracle(name, self.device, dtype):
+                            raise
+                        details.append("no oracle: eager does not repeat itself, or raises")
+                    else:
+                        failures = [row.reason for row in report if row.operator == "no capture"]
+                        assert report.casts and not failures, f"the calls ran with no graph: {failures}"
+
+    def tests(self) -> None:
+        import pytest
+
+        check = self
+
+        class Rows:
+            def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+                if report.failed:
+                    check.report(report.nodeid, "FAILED", report.longreprtext.splitlines()[-1])
+
+            def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+                if report.failed:
+                    check.report(report.nodeid, "FAILED", report.longreprtext.splitlines()[-1])
+                if report.when == "call" or report.skipped:
+                    outcomes[report.outcome] += 1
+
+        outcomes: collections.Counter[str] = collections.Counter()
+        files = [str(path) for path in sorted(TESTS.rglob("test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
+        with contextlib.redirect_stdout(sys.stderr):
+            pytest.main(["-m", "cuda", "-q", "-p", "no:cacheprovider", "--capture=no", *files], [Rows()])
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        self.report(
+            "those marked cuda", "FAILED" if outcomes["failed"] else "ok" if outcomes["passed"] else "skipped", counts
+        )
+
+    def from_the_cpu(self) -> None:
+        model, ids = self.llama().cpu(), torch.randint(3, 90, (2, 16))
+        with self.case("transformed and frozen on the CPU, then moved"), torch.no_grad():
+            mixed = amp_fx.transform(model, self.device, FP16, example_inputs=ids)
+            frozen, ids = amp_fx.freeze(mixed).to(self.device), ids.to(self.device)
+            logits = frozen(ids).logits
+            assert_same(logits, eager(model.to(self.device), FP16, self.device)(ids).logits)
+            require_graphs(frozen)
+            assert frozen.lm_head.weight.dtype == FP16
 
     def operators(self) -> None:
         import op_samples as db
@@ -77,22 +141,23 @@ class Checks:
 
     def attention(self) -> None:
         model, ids = self.llama(), torch.randint(3, 90, (2, 16), device=self.device)
-        ways = [eager(model, FP16, self.device), amp_fx.transform(model, self.device, FP16)]
+        ways = [amp_fx.transform(model, self.device, FP16), eager(model, FP16, self.device)]
         for case, mask in {"no padding": torch.ones_like(ids), "padding": torch.ones_like(ids).triu()}.items():
             with self.case(case) as details, torch.no_grad():
                 runs = [lambda way=way, mask=mask: way(ids, attention_mask=mask).logits for way in ways]
                 assert_same(*(run() for run in runs))
-                theirs, ours = ({e.name for e in events(run) if "::_scaled_dot_product" in e.name} for run in runs)
+                ours, theirs = ({e.name for e in events(run) if "::_scaled_dot_product" in e.name} for run in runs)
                 details += sorted(ours)
                 assert ours == theirs, f"eager calls {theirs}"
+                require_graphs(ways[0])
 
     def rnn(self) -> None:
         for kind in (nn.GRU, nn.RNN) if self.is_toy else (nn.LSTM, nn.GRU, nn.RNN):
             with self.case(kind.__name__):
                 model, x = kind(8, 8, 2).to(self.device), torch.randn(4, 3, 8, device=self.device)
                 plain = copy.deepcopy(model)
-                expected = observed(plain, eager(plain, FP16, self.device), (x,))
-                assert_same(observed(model, amp_fx.transform(model, self.device, FP16), (x,)), expected)
+                found = observed(model, amp_fx.transform(model, self.device, FP16), (x,))
+                assert_same(found, observed(plain, eager(plain, FP16, self.device), (x,)))
 
     def checkpointing(self) -> None:
         def trained(wrap: Callable[..., Callable[..., torch.Tensor]], reentrant: bool) -> object:
@@ -105,6 +170,8 @@ class Checks:
                 scaler.scale(run(x).square().mean()).backward()
                 scaler.step(optimizer)
                 scaler.update()
+            if isinstance(run, nn.Module):
+                require_graphs(run)
             return model.state_dict()
 
         for reentrant, recompute in ((False, False), (True, False), (False, True)):
@@ -113,13 +180,17 @@ class Checks:
                 assert_same(ours, trained(lambda f: eager(f, FP16, self.device), reentrant))
 
     def static_cache(self) -> None:
-        model, ids = self.llama(), torch.randint(3, 90, (1, 8), device=self.device)
+        import transformers as hf
+
+        # Llama's keys are float32 and its values are not, which a static cache refuses under eager autocast too.
+        config = hf.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        model, ids = hf.GPT2LMHeadModel(config).to(self.device).eval(), torch.randint(3, 90, (1, 8), device=self.device)
         options = {"max_new_tokens": 4, "cache_implementation": "static", "do_sample": False}
         mixed = amp_fx.transform(model, self.device, FP16, example_inputs=ids)
         for case, way in {"transform": mixed, "freeze": amp_fx.freeze(mixed)}.items():
             with self.case(f"{case}: the tokens of generate"):
-                expected = eager(copy.deepcopy(model).generate, FP16, self.device)(ids, disable_compile=True, **options)
-                assert_same(way.generate(ids, **options), expected)
+                tokens, plain = way.generate(ids, **options), copy.deepcopy(model)
+                assert_same(tokens, eager(plain.generate, FP16, self.device)(ids, disable_compile=True, **options))
 
     def replayed(self, call: Callable[[], object]) -> Callable[[], object]:
         """`call`, as a CUDA graph that gives its result. A CPU has none, and calls it again."""
@@ -128,8 +199,7 @@ class Checks:
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            for _ in range(3):
-                call()
+            call()
         torch.cuda.current_stream().wait_stream(side)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             result = call()
@@ -143,15 +213,28 @@ class Checks:
             x.normal_()
             frozen.load_state_dict((other := mlp().to(self.device)).state_dict())
             assert_same(replay(), eager(other, FP16, self.device)(x))
+            require_graphs(frozen)
+        with self.case("a model of transformers, after one call"), torch.no_grad():
+            llama, ids = self.llama(), torch.randint(3, 90, (1, 16), device=self.device)
+            served = amp_fx.freeze(amp_fx.transform(llama, self.device, FP16))
+            replay = self.replayed(lambda: served(ids, use_cache=False).logits)
+            plain_replay = self.replayed(lambda: eager(llama, FP16, self.device)(ids, use_cache=False).logits)
+            ids.random_(3, 90)
+            assert_same(replay(), plain_replay())
+            require_graphs(served)
         with self.case("make_graphed_callables"):
             plain, mixed = copy.deepcopy(model.train()), amp_fx.transform(model, self.device, FP16)
             graphed = mixed if self.is_toy else torch.cuda.make_graphed_callables(mixed, (x.clone(),))
-            assert_same(observed(model, graphed, (x,)), observed(plain, eager(plain, FP16, self.device), (x,)))
+            # One step, since a second would add its gradients to the memory that the replay has just overwritten.
+            found = observed(model, graphed, (x,), steps=1)
+            assert_same(found, observed(plain, eager(plain, FP16, self.device), (x,), steps=1))
+            require_graphs(mixed)
 
     def speed(self) -> None:
         import run
 
         dtype, hardware = torch.get_autocast_dtype(self.device), "CPU" if self.is_toy else torch.cuda.get_device_name()
+        warnings.filterwarnings("error", "amp_fx")  # a failed capture would be timed as if it had worked
         self.report("hardware", "ok", f"{hardware}, torch {torch.__version__}, {dtype}")
         works = {name: run.workloads(self.device)[name]() for name in ("encoder", "encoder-training")}
         for compiled in (False,) if self.is_toy else (False, True):  # last, since it may meet the time limit
@@ -187,6 +270,9 @@ class Checks:
 if __name__ == "__main__":
     name, device, shard, shards = sys.argv[1:]
     warnings.simplefilter("ignore")
+    faulthandler.enable()
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(name in ("architectures", "rnn"), warn_only=True)
-    getattr(Checks(name, device, int(shard), int(shards)), name)()
+    checks = Checks(name, device, int(shard), int(shards))
+    with checks.case("all", is_silent=True):
+        getattr(checks, name)()

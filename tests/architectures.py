@@ -1,11 +1,10 @@
 """More architectures at toy sizes. `python tests/architectures.py` prints the results for docs/models.md."""
 
 import copy
+import importlib
 import sys
 import warnings
 
-import diffusers
-import timm
 import torch
 import torchvision
 import transformers as hf
@@ -48,7 +47,11 @@ def from_transformers(kind, config, inputs=text, **options):
 
 
 def from_timm(name, size=32, **options):
-    return "image", lambda: (timm.create_model(name, num_classes=4, **options), (torch.randn(2, 3, size, size),), {})
+    return "image", lambda: (
+        importlib.import_module("timm").create_model(name, num_classes=4, **options),
+        (torch.randn(2, 3, size, size),),
+        {},
+    )
 
 
 def from_torchvision(build, size=32):
@@ -56,7 +59,11 @@ def from_torchvision(build, size=32):
 
 
 def from_diffusers(kind, inputs, **options):
-    return "diffusion", lambda: (getattr(diffusers, kind)(**options), (torch.randn(2, 4, 8, 8),), inputs())
+    return "diffusion", lambda: (
+        getattr(importlib.import_module("diffusers"), kind)(**options),
+        (torch.randn(2, 4, 8, 8),),
+        inputs(),
+    )
 
 
 def detector():
@@ -203,10 +210,14 @@ def built(name, device):
     return tree_map_only((torch.Tensor, torch.nn.Module), lambda each: each.to(device), ARCHITECTURES[name][1]())
 
 
-def control(name, device, dtype):
-    """Raises unless eager autocast equals itself."""
+def has_oracle(name, device, dtype):
+    """Whether eager autocast runs, and equals itself."""
     runs = [built(name, device) for _ in range(2)]
-    assert_same(*(observed(model, eager(model, dtype, device), args, kwargs) for model, args, kwargs in runs))
+    try:
+        assert_same(*(observed(model, eager(model, dtype, device), args, kwargs) for model, args, kwargs in runs))
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def judge(name, device="cpu", dtype=torch.bfloat16, **options):

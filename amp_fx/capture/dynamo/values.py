@@ -1,6 +1,7 @@
 """Makes Dynamo take each value as eager mode does, and guard it, or else break the graph. Each patch says why."""
 
 import functools
+import inspect
 import math
 import os
 import sys
@@ -152,8 +153,10 @@ def read_in_backward(step: Original, frame: Translator, opname: str) -> bool:
 
 def guard_absence(owner: Variable, name: str) -> None:
     """Use the graph only while `owner` lacks this attribute."""
-    if owner.source:
+    if owner.source and "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+    elif owner.source:  # as in torch 2.11
+        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
 
 
 @around(f"{FRAMES}:is_stdlib")
