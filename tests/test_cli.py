@@ -34,6 +34,12 @@ def test_convert(model, name):
     assert {each.dtype for each in program.state_dict.values()} == {FP16}
 
 
+def test_convert_for_a_gpu(model):
+    assert main(["convert", "in.pt2", "--device", "cuda", "-o", "out.pt2"]) == 0
+    x = torch.randn(5, 8)
+    assert_same(torch.export.load("out.pt2").module()(x), eager(model, FP16)(x))
+
+
 def test_convert_with_a_policy_file_and_explain(model, tmp_path, capsys):
     amp_fx.Policy.load("cuda").override("fp32", modules="2", reason="the head").save("policy.toml")
     assert main(["convert", "in.pt2", "--dtype", "bf16", "--policy", "policy.toml", "-o", "out.pt2"]) == 0
@@ -54,7 +60,6 @@ def test_convert_with_a_policy_file_and_explain(model, tmp_path, capsys):
         ("convert in.pt2 -o out.txt", "Unknown suffix '.txt'"),
         ("convert in.pt2 -o nowhere/out.pt2", "Cannot write"),
         ("convert in.pt2 --dtype fp61 -o out.pt2", "Unknown --dtype"),
-        ("convert in.pt2 --device cuda -o out.pt2", 'policy="cuda"'),
         ("policy cdua", "Did you mean 'cuda'"),
     ],
 )

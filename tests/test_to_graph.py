@@ -381,8 +381,26 @@ def test_the_modules_own_graph_is_right_or_raises_when_taken_out():
     taken = fx.GraphModule(mixed, copy.deepcopy(mixed.graph))
     assert_same(taken(x), eager(model)(x))
     for wrong in (torch.randn(2, 20, 8), x.double()):
-        with pytest.raises(AssertionError, match="x must have"):
+        with pytest.raises(AssertionError, match=r"holds for x: float32\[2, 5, 8\]. It got"):
             taken(wrong)
+
+
+def test_the_modules_own_graph_checks_sizes_that_vary_and_arguments_that_were_one_tensor():
+    layer, x = nn.Linear(8, 8), torch.randn(6, 8)
+    mixed = transform(lambda a, b: layer(a) + b if len(a) % 2 == 0 else a, x, x, dynamic=True)
+    assert sum("amp_check" in line for line in mixed.code.splitlines()) == 1
+    for taken in (fx.GraphModule(mixed, mixed.graph), fx.symbolic_trace(fx.GraphModule(mixed, mixed.graph))):
+        assert_same(taken(*[x[:4]] * 2), mixed(*[x[:4]] * 2))
+        for wrong in ([x[:3]] * 2, [x[:0]] * 2, [x, x + 1]):
+            with pytest.raises(AssertionError, match="This graph holds for"):
+                taken(*wrong)
+
+
+def test_code_reads_well(examples):
+    mixed = transform(nn.Sequential(nn.Linear(8, 4)), x := torch.randn(2, 8), examples=examples)
+    for code in (mixed.code, amp_fx.to_graph(mixed, example_inputs=x).code):
+        assert "_0_weight_bf16 = " in code and "amp_fx_" not in code
+        assert sum("amp_check" in line for line in code.splitlines()) <= 1
 
 
 def test_a_frozen_module_prints_and_writes_itself(tmp_path):

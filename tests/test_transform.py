@@ -193,12 +193,12 @@ def test_a_module_that_refuses_to_be_copied_is_named():
 
 def test_the_graph_of_a_model_that_needs_inputs_says_what_to_do():
     model, inputs = bert()
-    mixed = amp_fx.transform(model, "cpu")
+    mixed = amp_fx.transform(nn.Sequential(model), "cpu")
     for name in ("graph", "code"):
         with pytest.raises(amp_fx.AmpFxError, match="Call the module once, or give transform example_inputs"):
             getattr(mixed, name)
     assert "BertForMaskedLM" in str(mixed)
-    mixed(**inputs)
+    mixed(inputs["input_ids"])
     assert "torch.bfloat16" in mixed.code
 
 

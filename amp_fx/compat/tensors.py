@@ -194,7 +194,7 @@ def can_fake(device: str) -> bool:
 def fake_on(mode: FakeTensorMode, device: str, tensor: Tensor) -> Tensor:
     """A fake that is like `tensor`, on a device that this host need not have."""
     place = torch.device(device) if device == "cpu" else torch.device(device, 0)
-    with no_modes(), torch.inference_mode(False), _no_gpu_context.applied():
+    with no_modes(), torch.inference_mode(False):
         like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         return FakeTensor(mode, like, place).requires_grad_(tensor.requires_grad)
 
@@ -206,9 +206,9 @@ def _no_gpu_context(_original: object) -> Callable[..., None]:
 
 
 @contextmanager
-def faking(mode: FakeTensorMode) -> Iterator[None]:
-    """A block in which new tensors are fakes of `mode`."""
-    with _no_gpu_context.applied(), mode:
+def without_gpu_context() -> Iterator[None]:
+    """A block, or a function, in which fakes of CUDA tensors do not start CUDA."""
+    with _no_gpu_context.applied():
         yield
 
 

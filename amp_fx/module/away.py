@@ -44,6 +44,7 @@ def on_device(session: Session, learn: Callable[[Session], Learnt]) -> Learnt:
     return learn(session.derived(copies.copy_model(session.model, share_memory=True), settings.simulated()))
 
 
+@tensors.without_gpu_context()
 def _on_fakes(session: Session, settings: Settings, learn: Callable[[Session], Learnt]) -> Learnt:
     mode = tensors.new_fake_mode()
     fake = functools.partial(tensors.fake_on, mode, settings.device)
@@ -54,7 +55,7 @@ def _on_fakes(session: Session, settings: Settings, learn: Callable[[Session], L
     made = session.derived(copies.copy_model(with_own_modules(session.model), convert=fake), settings)
     made.kept_example = session.kept_example and faked(session.kept_example)
     made.seen = {path: call._replace(outline=faked(call.outline)) for path, call in session.seen.items()}
-    with tensors.faking(mode):
+    with mode:
         return learn(made)
 
 

@@ -91,6 +91,7 @@ def _source(session: Session) -> Session:
     return session if has_run_as_graphs else session.shown.survey or session
 
 
+@tensors.without_gpu_context()
 def _constants(session: Session, lowered: Lowered) -> list[object] | None:
     """A folded graph's constants. One that is simply a stored weight goes by its name."""
     origins, folding = [given.origin for given in lowered.signature.inputs], lowered.folding

@@ -61,6 +61,7 @@ def is_weight(node: fx.Node) -> bool:
     return node.op == "placeholder" and isinstance(graphs.value_of(node), nn.Parameter)
 
 
+@tensors.without_gpu_context()
 def analyse(graph: fx.Graph) -> Memory:
     """The values of `graph` and their savers, from a run of each distinct call on fake tensors."""
     behaviour_of, values, internal = _Watcher(), [], {}

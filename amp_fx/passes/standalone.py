@@ -64,7 +64,8 @@ class View:
         """The code, without the statements that free values, and the node behind each line of it."""
         code = re.sub(r";  (\w+ = )+None$", "", self.graph.python_code("self").src.strip(), flags=re.MULTILINE)
         nodes = {node.name: node for node in self.graph.nodes}
-        return [(nodes.get(line.split(" = ")[0].strip()), line) for line in code.split("\n")]
+        assigned = {line: re.findall(r"(\w+) = ", line.rpartition(";  ")[2])[:1] for line in code.split("\n")}
+        return [(next(map(nodes.get, assigned[line]), None), line) for line in code.split("\n")]
 
     def _current_code(self) -> str:
         return graphs.with_full_names(checks.without_checks(self.graph)).python_code("self").src
@@ -190,7 +191,10 @@ class _Builder:
 
     def constant(self, name: str, value: object) -> fx.Node:
         if isinstance(value, Attribute):
-            return graphs.get_attr(self.graph, value.name)
+            short = re.search(r"([^.]+(\.\d+)*\.)?[^.]+$", value.name)  # such as `query.weight`
+            return self.graph.create_node(
+                "get_attr", graphs.safe_path(value.name), name=short and short[0].replace(".", "_")
+            )
         key = name
         while hasattr(self.holder, key):  # a node may be named like a method of modules, such as `to`
             key += "_"

@@ -41,7 +41,7 @@ def _module(node: fx.Node) -> str:
 
 def _cast_to(node: fx.Node) -> str | None:
     conversion = marks.conversion_of(node)
-    if conversion is None or not conversion.is_ours:
+    if conversion is None or not conversion.is_ours or conversion.is_reused:
         return None
     return dtype_name(conversion.dtype) if conversion.dtype else ""
 

@@ -58,9 +58,9 @@ def test_positional_arguments_mean_what_they_mean_to_the_model(form, tmp_path):
     expected = eager(model)(x, None, shift, scale, twice=True)
     assert_same(graph(x, None, shift, scale, twice=True), expected)
     assert_same(graph(scale=scale, shift=shift, x=x, twice=True), expected)
-    with pytest.raises(REFUSALS, match="mask must be left out|null optional"):
+    with pytest.raises(REFUSALS, match="mask must be left out|null optional|holds for.*mask: None"):
         graph(x, shift, scale, twice=True)
-    with pytest.raises(REFUSALS, match="twice must be True"):
+    with pytest.raises(REFUSALS, match="twice must be True|holds for.*twice: True"):
         graph(x, None, shift, scale)
 
 

@@ -273,7 +273,7 @@ def branching(m, x):
         (branching, {}, rf"(?s)graph break.*test_export.py\", line {branching.__code__.co_firstlineno + 1}"),
         (lambda m, x: torch.linalg.pinv(m.fc(x).float()), {}, "linalg_pinv is opaque"),
         (lambda m, x: (m.fc(x), object()), {}, "cannot hold the result"),
-        (lambda m, x: m.fc(x), {"device": "cuda", "dtype": FP16}, 'device="cpu", policy="cuda"'),
+        (lambda m, x: x + 1, {"device": "cuda", "dtype": FP16}, "Nothing would be cast.*enabled for cuda"),
     ],
 )
 def test_a_failed_export_names_the_cause_and_leaves_the_old_file(body, options, message, tmp_path):

@@ -92,7 +92,7 @@ def test_memory_does_not_grow_with_the_batches():
 def test_a_warning_when_nothing_ran_low():
     model = mlp()
     with pytest.warns(UserWarning, match="Nothing ran in low precision"):
-        amp_fx.compare(model, amp_fx.transform(model, "cuda"), [torch.randn(2, 8)])
+        amp_fx.compare(model, amp_fx.transform(model, "cpu", enabled=False), [torch.randn(2, 8)])
 
 
 @pytest.mark.parametrize(

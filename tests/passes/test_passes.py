@@ -268,7 +268,7 @@ def test_what_would_take_more_room_is_not_folded():
 def test_a_weight_that_is_only_cast_is_read_as_it_is_stored():
     graph = rewritten(traced(lambda x, w: x @ w, *matrices(2)))
     weight = Weight("w", torch.randn(4, 4, dtype=BF16), FP32, requires_grad=False)
-    stored.read_as_stored(graph.find_nodes(op="placeholder")[1], weight)
+    stored.read_as_stored(graph.find_nodes(op="placeholder")[1], weight, "cpu")
     assert (targets(graph), weight.needs) == (["to", "matmul"], {BF16})
 
 
@@ -276,7 +276,7 @@ def test_a_weight_that_is_also_read_in_fp32_cannot_be_narrow():
     graph = rewritten(traced(lambda x, w: x @ w + w, *matrices(2)))
     with pytest.raises(amp_fx.AmpFxError, match="freeze dropped them"):
         stored.read_as_stored(
-            graph.find_nodes(op="placeholder")[1], Weight("w", torch.ones(4, 4).bfloat16(), FP32, False)
+            graph.find_nodes(op="placeholder")[1], Weight("w", torch.ones(4, 4).bfloat16(), FP32, False), "cpu"
         )
 
 
@@ -398,7 +398,7 @@ def test_the_function_leaves_out_what_does_nothing_and_the_graph_keeps_it():
 
 def test_checks_raise_and_can_be_taken_out_again():
     graph = traced(lambda a: -a, *matrices(1))
-    checks.check_inputs(graph, {node: node.meta["val"] for node in graph.find_nodes(op="placeholder")})
+    checks.check_inputs(graph, {node: node.meta["val"] for node in graph.find_nodes(op="placeholder")}, in_order=True)
     with pytest.raises(AssertionError, match="a must have size 4 in dimension 1"):
         run(graph, torch.ones(4, 5))
     assert targets(checks.without_checks(graph)) == ["neg"]

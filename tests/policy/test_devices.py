@@ -123,7 +123,7 @@ def test_a_dtype_that_the_device_cannot_use(monkeypatch, examples):
     x = torch.randn(2, 2)
     with pytest.warns(UserWarning, match="not supported"):
         assert amp_fx.transform(region, "cpu", example_inputs=x if examples else None)(x).dtype == FP32
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: False)
     with pytest.raises(ValueError, match="cannot be used on cuda. Use torch.float16"):
         amp_fx.transform(sample, "cuda", BF16)

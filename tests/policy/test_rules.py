@@ -1,7 +1,6 @@
 """CUDA's rules: on CPU tensors, on fake CUDA tensors, and on a GPU where there is one."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -131,17 +130,6 @@ def test_cuda_rules_equal_handwritten_casts_forward_and_backward(examples):
         result[:, 0].sum().backward()
     assert_same(*results)
     assert_same([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
-
-
-def test_cpu_tensors_in_a_cuda_region_are_untouched_with_a_warning():
-    model, x = nn.Linear(4, 4), torch.randn(2, 4)
-    with pytest.warns(UserWarning, match="Nothing will be cast.*policy='cuda'") as caught:
-        mixed = amp_fx.transform(model, "cuda", FP16, example_inputs=x)
-    assert caught[0].filename == __file__
-    assert_same(mixed(x), model(x))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        amp_fx.transform(model, "cpu", example_inputs=x)
 
 
 def test_cpu_table_leaves_softmax_low_and_promotes_cat_visibly():

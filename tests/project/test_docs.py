@@ -25,7 +25,15 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marks_of(path):
+    text = path.read_text("utf-8")
+    is_slow = path.suffix == ".ipynb" and "Trainer(" in text
+    return [pytest.mark.pretrained] * ('from_pretrained("' in text.replace("\\", "") or is_slow) + [
+        pytest.mark.slow
+    ] * is_slow
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
 def test_page(page, tmp_path):
     """A page's Python blocks run in order, as one script."""
     exec(compile("\n".join(blocks(page, "python")), str(tmp_path / page.name), "exec"), {"__name__": "__main__"})
@@ -45,18 +53,12 @@ def test_each_public_name_has_an_example_that_holds(name):
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
-def marks_of(notebook):
-    return [pytest.mark.pretrained] * ("from_pretrained" in notebook) + [pytest.mark.slow] * ("Trainer(" in notebook)
-
-
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(path, id=path.stem, marks=marks_of(path.read_text("utf-8")))
-        for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
-    ],
+    [pytest.param(path, id=path.stem, marks=marks_of(path)) for path in sorted((ROOT / "notebooks").glob("*.ipynb"))],
 )
 def test_notebook(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
+    assert any(cell.get("outputs") for cell in notebook.cells), "store it with its outputs"
     nbclient.execute(notebook, cwd=tmp_path)
     assert any(cell.get("outputs") for cell in notebook.cells)

@@ -125,3 +125,12 @@ def test_a_control_character_in_a_name_leaves_the_svg_whole(tmp_path):
     model = nn.Sequential(collections.OrderedDict({"a\x01\x0b\ufffeb": nn.Linear(8, 8)}))
     amp_fx.explain(amp_fx.transform(model, "cpu", example_inputs=torch.ones(2, 8))).save(tmp_path / "graph.svg")
     assert "a\\x01" in "".join(xml.dom.minidom.parse(str(tmp_path / "graph.svg")).toxml())
+
+
+def test_the_page_has_the_code_by_module_with_its_casts_marked(examples):
+    model = nn.Sequential(collections.OrderedDict({"<b>": mlp(), "head": nn.Linear(4, 2)}))
+    report = amp_fx.explain(transform(model, torch.randn(2, 8), examples=examples))
+    page = report._repr_html_()
+    assert page.count("<mark") == report.casts and "<summary><b>&lt;b&gt;</b>" in page and "<b><b>" not in page
+    assert report.filter("head")._repr_html_().count("<mark") == report.filter("head").casts
+    assert not re.search(r"\b0 B", page + str(report)) and ("unknown until" in page) != examples

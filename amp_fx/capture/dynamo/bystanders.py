@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from amp_fx.capture.dynamo import interrupts
 from amp_fx.capture.dynamo.tracing import Original, Tracing, around
 from amp_fx.compat import dispatcher, patching
@@ -22,10 +24,22 @@ def _leave_generators(tracing: Tracing, restore: Original, *args: object, **kwar
         restore(*args, **kwargs)
 
 
-@around("torch.cuda:get_rng_state")
-def _leave_cuda_unstarted(tracing: Tracing, read: Original, *args: object, **kwargs: object) -> object:
-    """To read its generator would start CUDA, after which no process can be forked to use it."""
-    return read(*args, **kwargs) if tracing.has_backend or not tracing.is_on_this_thread else None
+@around("torch.cuda:get_rng_state", "torch.utils._triton:has_triton", "torch._dynamo.utils:has_triton|")
+def _leave_cuda_unstarted(tracing: Tracing, ask: Original, *args: object, **kwargs: object) -> object:
+    """These questions would start CUDA, after which no process can be forked to use it."""
+    return None if _spares_cuda(tracing) else ask(*args, **kwargs)
+
+
+@around("torch._dynamo.variables.streams:SymbolicStreamState.__init__|")
+def _without_streams(tracing: Tracing, initialise: Original, streams: object) -> None:
+    """So would a look at the current stream."""
+    with patching.Replaced(torch.accelerator, "is_available", lambda ask: lambda: not _spares_cuda(tracing) and ask()):
+        initialise(streams)
+
+
+def _spares_cuda(tracing: Tracing) -> bool:
+    is_idle = torch.backends.cuda.is_built() and not torch.cuda.is_initialized()
+    return is_idle and tracing.is_on_this_thread and not tracing.has_backend
 
 
 def note_callback(caller: types.FrameType) -> None:
