@@ -17,13 +17,12 @@ import torch
 import amp_fx
 from amp_fx import demo
 from amp_fx.compat import programs
-from amp_fx.export import api, reference, torch_files
+from amp_fx.export import api, torch_files
 from amp_fx.module.mixed import session_of
 from amp_fx.numerics import data_files
 from amp_fx.policy.files import built_in_names
-from amp_fx.support import distances
 from amp_fx.support.batches import Batch
-from amp_fx.support.devices import LOW_DTYPES, dtype_name, size_name
+from amp_fx.support.devices import dtype_name, size_name
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
 
 _DTYPES = {
@@ -74,9 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     convert, explain = command(_convert, "convert"), command(_explain, "explain")
     compare, tune = command(_compare, "compare"), command(_tune, "tune")
     for subparser in (convert, explain, compare, tune):
-        subparser.add_argument(
-            "model", type=Path, metavar="MODEL.pt2", help="an fp32 program, from a source that you trust"
-        )
+        subparser.add_argument("model", type=Path, metavar="MODEL.pt2", help="a program, from a source that you trust")
         subparser.add_argument("--device", help="whose tensors are cast (default: where the program's are)")
         subparser.add_argument("--dtype", help=f"{', '.join(_DTYPES)} (default: the device's)")
         subparser.add_argument("--policy", metavar="NAME_OR_FILE", help="a built-in table or a policy file")
@@ -104,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    """Freeze an fp32 program in mixed precision, and export it."""
+    """Freeze a program in mixed precision, and export it."""
     api.choose_format(options.output, options.format)
     program = torch_files.read_pt2(options.model)
     mixed = _transform(program, options, keep_io_types=options.keep_io_types)
@@ -121,9 +118,8 @@ def _convert(options: argparse.Namespace) -> None:
     low = dtype_name(session_of(mixed).settings.dtype)
     print(f"wrote {path}: {size_name(size)}, {size / before:.2f}x of {options.model}, in {low}")
     if not options.no_check:
-        example = Batch(*program.example_inputs)
-        wide, ours = (reference.outcome(module, example) for module in (programs.module_of(program), frozen))
-        print(f"Relative L2 error against fp32, on the example: {distances.worst_error(ours, wide):.2e}.")
+        error = amp_fx.compare(program, frozen, [Batch(*program.example_inputs)]).error
+        print(f"Relative L2 error against fp32, on the example: {error:.2e}.")
 
 
 def _backed_up(path: Path) -> Path:
@@ -131,20 +127,9 @@ def _backed_up(path: Path) -> Path:
     return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
-def _read_fp32(path: Path) -> torch.export.ExportedProgram:
-    """A program to measure against."""
-    program = torch_files.read_pt2(path)
-    weights = [weight for weight in program.state_dict.values() if weight.is_floating_point()]
-    if 2 * sum(weight.numel() for weight in weights if weight.dtype in LOW_DTYPES) > sum(
-        weight.numel() for weight in weights
-    ):
-        raise ArgumentError(f"{path} has 16-bit weights, so it cannot stand for fp32. Pass the original program.")
-    return program
-
-
 def _compare(options: argparse.Namespace) -> None:
-    """Measure an fp32 program in mixed precision against itself, module by module."""
-    program = _read_fp32(options.model)
+    """Measure a program in mixed precision against itself, module by module."""
+    program = torch_files.read_pt2(options.model)
     found = amp_fx.compare(program, _transform(program, options, capture=False), _batches(program, options))
     data = ["--data", *options.data] if options.data else []
     words = [options.model, *_given(options, "device", "dtype", "policy"), *data]
@@ -154,8 +139,8 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def _tune(options: argparse.Namespace) -> None:
-    """Find the few places of an fp32 program that must stay in fp32, and save them as a policy."""
-    program = _read_fp32(options.model)
+    """Find the few places of a program that must stay in fp32, and save them as a policy."""
+    program = torch_files.read_pt2(options.model)
     batches, dtype = _batches(program, options), _dtype(options)
     if options.output.exists() and any(map(options.output.samefile, (options.model, *(options.data or ())))):
         raise ArgumentError(f"{options.output} is an input of this command. Write the policy to another file.")
@@ -178,7 +163,7 @@ def _batches(program: torch.export.ExportedProgram, options: argparse.Namespace)
 
 
 def _explain(options: argparse.Namespace) -> None:
-    """Show the precision that each operator of an fp32 program would get, and why."""
+    """Show the precision that each operator of a program would get, and why."""
     report = amp_fx.explain(_transform(torch_files.read_pt2(options.model), options))
     if options.output is None:
         print(report)

@@ -52,7 +52,7 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
     frozen = session.succeeded_by(weights.model, frozen=weights)
     frozen.seen = {path: call._replace(grad=False) for path, call in frozen.seen.items()}
     learnt = (
-        away.on_device(frozen, _learn_needs)
+        away.on_device(frozen, _learn_needs, lambda found: found.is_complete)
         if frozen.is_away() and examples.known_paths(frozen)
         else _learn_needs(frozen)
     )
@@ -94,10 +94,11 @@ def _learn_needs(frozen: Session) -> _Learnt:
 def _weights_to_round(session: Session, captured: Session) -> tuple[set[str], set[str]]:
     """The names of the weights to round, and of those that must stay as they are, even if they are only ever cast."""
     dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(captured)
+    wider = (torch.float32, torch.bfloat16) if dtype == torch.float16 else (torch.float32,)  # in range
     weights = {
         name: weight
         for name, weight in session.model.named_parameters(remove_duplicate=False)
-        if weight.dim() >= 2 and weight.dtype == torch.float32 and type(weight) is nn.Parameter
+        if weight.dim() >= 2 and weight.dtype in wider and type(weight) is nn.Parameter
     }
     whole = {id(weight) for name, weight in weights.items() if name in exempt}
     unfit = [name for name, weight in weights.items() if id(weight) not in whole and not fits(weight, dtype)]

@@ -142,12 +142,10 @@ def test_data_that_the_model_refuses_is_named(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().err.startswith("amp-fx: error: bad.npz does not fit the model. IndexError")
 
 
-def test_converting_in_place_keeps_the_original_and_the_result_is_no_reference(model, tmp_path, capsys):
+def test_converting_in_place_keeps_the_original(model, tmp_path, capsys):
     original = (tmp_path / "in.pt2").read_bytes()
     assert main(["convert", "in.pt2", "-o", "in.pt2"]) == 0
     assert (tmp_path / "in-fp32.pt2").read_bytes() == original and "in bfloat16" in capsys.readouterr().out
-    assert main(["compare", "in.pt2"]) == 1
-    assert "in.pt2 has 16-bit weights" in capsys.readouterr().err
 
 
 def test_a_truncated_program(model, tmp_path, capsys):

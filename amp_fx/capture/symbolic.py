@@ -22,6 +22,7 @@ from amp_fx.passes.standalone import HOLDER
 from amp_fx.runtime import casts, context, regions
 from amp_fx.runtime.weights import Weight
 from amp_fx.support import copies, randomness, snapshots, source
+from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.reach import Reach
 from amp_fx.support.snapshots import Snapshot
 
@@ -74,7 +75,11 @@ class _Tracer(fx.Tracer):
         return super().call_module(module, forward, args, kwargs)
 
     def getattr(self, name: str, value: object, cache: dict[str, Any]) -> object:
-        return super().getattr(name, value, cache) if threading.get_ident() == self._thread else value
+        if threading.get_ident() != self._thread:
+            return value
+        found, call = super().getattr(name, value, cache), context.current()
+        is_narrow = isinstance(value, nn.Parameter) and value.dtype in LOW_DTYPES
+        return casts.widened(found, call.rulebook.device) if is_narrow and call.rulebook.widens(call.scope) else found
 
     def create_arg(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value not in self.tensor_attrs:

@@ -159,6 +159,11 @@ def call_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def call_kernel(op: Op, like: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that `op` has for the device of `like`, past any dispatch mode."""
+    return op.redispatch(Keys(_key(_C._dispatch_key_for_device(like.device.type))), *args, **kwargs)
+
+
 def intercept(key: str, names: Iterable[str], kernel: Kernel) -> None:
     """Send the overloads with these dispatcher names to `kernel`, in the threads that include `key`."""
     with locks.registering:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ _script_tracer = torch._C._get_tracing_state
 SHARED_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` defers to it where it is set
 CALL = "_call_impl"  # which runs the hooks and `forward`
+NORM = nn.modules.batchnorm._NormBase  # of batch and instance norms
 CHILDREN = "_modules"
 REPLICATE = "_replicate_for_data_parallel"
 SOURCE_OF_IS_TRACED = "hasattr(torch.nn.Module.__getattr__, '__wrapped__')"  # as it is by a symbolic tracer
@@ -82,6 +84,16 @@ def tensor_slots(root: nn.Module, *, remove_duplicate: bool = True) -> Iterator[
                 for key, value in holder.items():
                     if isinstance(value, Tensor):
                         yield f"{prefix}.{key}" if prefix else key, holder, key
+
+
+def own_tensors(module: nn.Module) -> Iterator[Tensor | None]:
+    """The parameters and buffers of `module` itself. `parameters()` takes ten times as long."""
+    return itertools.chain(module._parameters.values(), module._buffers.values())
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The dictionary that holds the buffers of `module`."""
+    return module._buffers
 
 
 def buffer_holders(root: nn.Module) -> list[dict[str, Any]]:
@@ -172,7 +184,7 @@ def training_flags(model: nn.Module) -> list[bool]:
 
 def is_batch_norm(module: nn.Module) -> bool:
     """Whether `module` is one of PyTorch's own batch or instance norms."""
-    return isinstance(module, nn.modules.batchnorm._NormBase) and type(module).__module__.startswith("torch.nn")
+    return isinstance(module, NORM) and type(module).__module__.startswith("torch.nn")
 
 
 def own_hooks(module: nn.Module) -> dict[str, Any]:

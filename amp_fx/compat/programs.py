@@ -286,13 +286,13 @@ reading_any_container = _any_container.applied
 
 
 @contextlib.contextmanager
-def quiet_logs() -> Iterator[None]:
-    """Silence the tracebacks and notes that loading and converting log about absent libraries."""
-    loggers = [logging.getLogger(name) for name in ("torch.export", "torch.onnx", "onnxscript")]
+def quiet_logs(*names: str) -> Iterator[None]:
+    """Silence these loggers. By default, those with which loading and converting tell of absent libraries."""
+    loggers = [logging.getLogger(name) for name in names or ("torch.export", "torch.onnx", "onnxscript")]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(logging.CRITICAL)
         yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -1,9 +1,16 @@
-"""Lets the CPU stand for an accelerator: a model's autocast regions for that device then govern CPU tensors."""
+"""Changes what a model's own autocast regions do, on this thread: for a model that is away from its accelerator, and
+for a run that must be all in float32.
+"""
 
 import contextlib
+import dis
 import functools
+import itertools
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,14 +20,31 @@ from amp_fx.compat.patching import Patch, patch
 from amp_fx.compat.state import State, linked
 
 
+class _Thread(threading.local):
+    accelerator: str | None = None
+    ignores_regions = False
+
+
+_thread = _Thread()
+_TORCH = os.path.dirname(torch.__file__) + os.sep  # whose checkpoints restore the CPU's state by name
+
+
+@contextlib.contextmanager
+def as_if_on(accelerator: str) -> Iterator[None]:
+    """A block in which the model makes the regions that it would make on `accelerator`."""
+    outer, _thread.accelerator = _thread.accelerator, accelerator
+    try:
+        with regions_as_written(accelerator), _made.applied():
+            yield
+    finally:
+        _thread.accelerator = outer
+
+
 @contextlib.contextmanager
 def of(accelerator: str) -> Iterator[None]:
-    """A block in which this thread has one autocast state for `accelerator` and the CPU, at first the CPU's."""
+    """The same, and those regions govern CPU tensors: the two devices have one state, at first the CPU's."""
     outer, before = linked.devices, State.current()
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(regions_as_written(accelerator))
-        for found in (_made, _entered, _left, _custom_cast):
-            patches.enter_context(found.applied())
+    with as_if_on(accelerator), _entered.applied(), _left.applied(), _custom_cast.applied():
         try:
             linked.devices = frozenset(("cpu", accelerator))
             _follow("cpu")
@@ -30,7 +54,56 @@ def of(accelerator: str) -> Iterator[None]:
             before.install(over=State.current())
 
 
+@contextlib.contextmanager
+def without_regions() -> Iterator[None]:
+    """A block in which no region turns casting on."""
+    outer, _thread.ignores_regions = _thread.ignores_regions, True
+    try:
+        with regions_as_written("cuda"), _entered.applied():
+            yield
+    finally:
+        _thread.ignores_regions = outer
+
+
+def is_active() -> bool:
+    """Whether `as_meant` may change anything."""
+    return _thread.accelerator is not None
+
+
+def as_meant(arguments: dict[str, Any], code: CodeType, call: dis.Positions | None) -> dict[str, Any]:
+    """The arguments that this `call` of `torch.autocast` would have on the accelerator, or some with the same effect.
+
+    A "cpu" that the model has worked out, as from `x.device.type`, would be the accelerator there. One that the call
+    spells is meant for the CPU, whose tensors here only stand for the accelerator's.
+    """
+    accelerator = _thread.accelerator
+    if accelerator is None or arguments["device_type"] != "cpu":
+        return arguments
+    if code.co_filename.startswith(_TORCH):
+        return arguments
+    if _constants_in(code, call) & {"cpu", accelerator} != {"cpu"}:
+        return arguments | {"device_type": accelerator}
+    return (
+        {"device_type": accelerator, "enabled": torch.is_autocast_enabled(accelerator)} if linked.devices else arguments
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _constants_in(code: CodeType, call: dis.Positions | None) -> set[object]:
+    if call is None or None in call:
+        return set()
+    start, end = (call.lineno, call.col_offset), (call.end_lineno, call.end_col_offset)
+    loads = (
+        step
+        for step in dis.get_instructions(code)
+        if step.opname == "LOAD_CONST" and step.positions and None not in step.positions
+    )
+    return {step.argval for step in loads if start <= (step.positions.lineno, step.positions.col_offset) < end}  # type: ignore[operator, union-attr]
+
+
 def _follow(device: str) -> None:
+    if _thread.ignores_regions:
+        torch.set_autocast_enabled(device, False)
     if device in linked.devices:
         state.set_enabled(device, torch.is_autocast_enabled(device))
         state.set_dtype(device, torch.get_autocast_dtype(device))
@@ -56,26 +129,16 @@ _entered, _left = _following("torch.amp:autocast.__enter__"), _following("torch.
 
 @patch("torch.amp:autocast.__init__")
 def _made(initialise: Callable[..., None]) -> Callable[..., None]:
-    """A region for `x.device.type` would be the accelerator's there, and one that spells "cpu" would do nothing."""
+    """Its device is the one that the model is on now."""
 
     @functools.wraps(initialise)
-    def __init__(region: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cpu" and linked.devices:
-            (accelerator,) = linked.devices - {"cpu"}
-            if _is_spelt_by_caller(device_type, accelerator):
-                args, kwargs = (), {"enabled": torch.is_autocast_enabled(accelerator)}
-            device_type = accelerator
-        initialise(region, device_type, *args, **kwargs)
+    def __init__(region: torch.autocast, *args: Any, **kwargs: Any) -> None:
+        named = dict(zip(("device_type", "dtype", "enabled", "cache_enabled"), args, strict=False)) | kwargs
+        caller = sys._getframe(1)
+        call = dis.Positions(*next(itertools.islice(caller.f_code.co_positions(), caller.f_lasti // 2, None)))
+        initialise(region, **as_meant(named, caller.f_code, call))
 
     return dispatcher.untraced(__init__)
-
-
-def _is_spelt_by_caller(name: str, accelerator: str) -> bool:
-    """Code that spells both is choosing between them."""
-    caller = sys._getframe(2)
-    is_the_models = caller.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "amp_fx")
-    constants = caller.f_code.co_consts
-    return is_the_models and any(constant is name for constant in constants) and accelerator not in constants
 
 
 @patch("torch.amp.autocast_mode:_cast")

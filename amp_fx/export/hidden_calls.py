@@ -20,6 +20,7 @@ from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.rules import CastOperands
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.context import Call, PassOn
+from amp_fx.support import copies
 from amp_fx.support.batches import Batch
 from amp_fx.support.invocation import Invocation
 
@@ -31,7 +32,7 @@ def check(exported: ExportedProgram, model: Reference, example: Batch, rulebook:
     for node in opaque:  # a higher-order operator has its rules in Python, where they are not seen
         if not isinstance(node.target, dispatcher.Op) or not reference.can_run(exported, example):
             raise refusal(node, NO_AUTOCAST)
-    module = reference.scratch(exported.module(check_guards=False), not reference.writes_to_parameters(exported))
+    module = copies.scratch(exported.module(check_guards=False), not reference.writes_to_parameters(exported))
     casts: dict[fx.Node, bool] = {}
     watched = _opaque_nodes(module)
     for node in watched:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 _NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+_NEGLIGIBLE = 2**-13  # as a relative error. It comes from the few values that are too small for float16
 # The operators that onnxruntime's CUDA provider runs in bfloat16, as of 1.32, or that need no kernel.
 _HAS_KERNEL = frozenset(
     """
@@ -51,3 +53,33 @@ def _cast_after(result: ir.Value, node: ir.Node) -> None:
         user.replace_input_with(place, cast.outputs[0])
     for place in [place for place, output in enumerate(outputs) if output is result]:
         outputs[place] = cast.outputs[0]
+
+
+def remove_bfloat16(model: ir.Model) -> None:
+    """For a float16 file of a bfloat16 checkpoint. Such values become float32, and weights float16 if they fit."""
+    for graph in (model.graph, *model.graph.subgraphs()):
+        for weight in list(_narrow(graph.initializers.values())):
+            _store_without_bfloat16(weight, graph)
+        for value in _narrow((*graph.inputs, *(result for node in graph for result in node.outputs))):
+            value.dtype = _WIDE
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if name in ("to", "dtype") and attribute.value == _NARROW:
+                    node.attributes[name] = ir.AttrInt64(name, _WIDE)
+                elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == _NARROW:
+                    node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype("float32")))
+    NameFixPass()(model)
+
+
+def _store_without_bfloat16(weight: ir.Value, graph: ir.Graph) -> None:
+    wide = weight.const_value.numpy().astype("float32")
+    with numpy.errstate(over="ignore", invalid="ignore"):
+        half = wide.astype("float16")
+        fits = numpy.linalg.norm(half - wide) <= numpy.linalg.norm(wide) * _NEGLIGIBLE
+    weight.const_value = ir.tensor(half if fits else wide, name=weight.name)
+    weight.dtype = weight.const_value.dtype
+    if fits:
+        uses = list(weight.uses())
+        graph.insert_before(graph[0], cast := _cast(weight, _WIDE))
+        for user, place in uses:
+            user.replace_input_with(place, cast.outputs[0])

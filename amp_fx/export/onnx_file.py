@@ -12,7 +12,7 @@ import torch
 from amp_fx.compat import graphs, programs, sizes, tensors
 from amp_fx.export import onnx_names
 from amp_fx.export.tracing import Trace
-from amp_fx.passes import one_dtype
+from amp_fx.passes import marks, one_dtype
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
 
@@ -51,8 +51,10 @@ def write(trace: Trace, path: Path) -> None:
     assert exported is not None
     for node in exported.model.graph:
         node.metadata_props.clear()  # the source of each node, which can outweigh a small model
-    if opset is not None:
+    if _needs_bfloat16(trace):
         onnx_dtypes.widen_where_no_kernel(exported.model)
+    elif _has_bfloat16(program):
+        onnx_dtypes.remove_bfloat16(exported.model)
     onnx_names.rename(exported.model.graph, trace)
     exported.save(path)
     onnx.checker.check_model(path, full_check=True)
@@ -62,7 +64,7 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
     """The file, ready to call."""
     import onnx.reference
 
-    session = None if _has_bfloat16(trace.exported) else _onnxruntime_session(path)
+    session = None if _needs_bfloat16(trace) else _onnxruntime_session(path)
     if session is None:  # ONNX's own evaluator is slow, but has every kernel
         session = onnx.reference.ReferenceEvaluator(str(path))
         names = session.input_names
@@ -71,7 +73,9 @@ def load(trace: Trace, path: Path) -> Callable[..., object]:
 
     def run(*args: object, **kwargs: object) -> list[torch.Tensor]:
         with warnings.catch_warnings(action="ignore"):  # NumPy's, of overflows that the check will name
-            found = session.run(None, dict(zip(names, map(_array, tensors.tensors_in((args, kwargs))), strict=True)))
+            given = tensors.tensors_in((args, kwargs))
+            given = given if _needs_bfloat16(trace) else [t.float() if t.dtype == torch.bfloat16 else t for t in given]
+            found = session.run(None, dict(zip(names, map(_array, given), strict=True)))
         return [torch.tensor(array.astype("float32") if array.dtype.name == "bfloat16" else array) for array in found]
 
     return run
@@ -87,6 +91,13 @@ def _onnxruntime_session(path: Path) -> "onnxruntime.InferenceSession | None":
         return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
         return None
+
+
+def _needs_bfloat16(trace: Trace) -> bool:
+    """Whether the user or the model's author has asked for it. A checkpoint may merely come in it."""
+    decisions = filter(None, map(marks.decision_of, graphs.all_nodes(trace.exported.graph_module)))
+    asked = {found.site.state.dtype(device) for found in decisions for device in found.site.state.enabled}
+    return torch.bfloat16 in {trace.settings.dtype, *asked} and _has_bfloat16(trace.exported)
 
 
 def _has_bfloat16(program: torch.export.ExportedProgram) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from amp_fx.compat import exports, graphs, modules, tensors
+from amp_fx.compat import exports, graphs, modules, simulation, tensors
 from amp_fx.export import caches
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.session import Dtypes, Exporting, Session
+from amp_fx.policy.rulebook import default_policy
 from amp_fx.support import copies, distances, snapshots, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
@@ -44,7 +45,7 @@ class Reference:
     def on_copy(self) -> MixedModule:
         """A module that a call can write to."""
         session = session_of(self.mixed)
-        return self._module(session.derived(scratch(session.model, self.shares_weights).requires_grad_(False)))
+        return self._module(session.derived(copies.scratch(session.model, self.shares_weights).requires_grad_(False)))
 
     def fill(self, batch: Batch) -> None:
         """Make the call, so that a cache among its arguments is written to."""
@@ -52,15 +53,18 @@ class Reference:
             self.on_copy()(*batch.args, **batch.kwargs)
 
     def in_fp32(self, batch: Batch) -> Results:
-        """With casting off. Weights that freezing has rounded stay so, and those that have overflowed are finite."""
+        """With casting off, and all in float32. Weights that freezing has rounded stay so."""
         session = session_of(self.mixed)
-        model, stored = scratch(session.model, self.shares_weights), session.frozen_weights
-        for name, holder, key in modules.tensor_slots(model):
-            if name in stored and stored[name].is_narrowed and holder[key].dtype != stored[name].dtype:
-                holder[key].data = holder[key].data.nan_to_num(torch.nan).to(stored[name].dtype)
-        plain = session.succeeded_by(model, replace(session.settings, enabled=False))
-        wide = batch.map(lambda tensor: tensor.float() if tensor.dtype == session.settings.dtype else tensor)
-        return outcome(self._module(plain), self.adapt(wide), self.reach)
+        model = copies.copy_model(copies.scratch(session.model, self.shares_weights), convert=copies.in_float32)
+        copies.widen_dtype_arguments(model)
+        settings = replace(
+            session.settings.with_policy(default_policy(session.settings.device, quiet=True)),
+            enabled=False,
+            keep_io_types=False,
+        )
+        module = self._module(session.succeeded_by(model, settings))
+        with exports.on_tracing_path(), simulation.without_regions():
+            return outcome(module, self.adapt(batch.map(copies.in_float32)), self.reach)
 
     def _module(self, session: Session) -> MixedModule:
         session.exporting = Exporting(io_dtypes=self.io_dtypes)
@@ -84,15 +88,6 @@ def results(call: Callable[..., object], batch: Batch) -> Results:
 def reach_of(mixed: nn.Module, **others: object) -> Reach:
     """The Python state that a module can change."""
     return Reach({"model": session_of(mixed).model, "a hook": modules.own_hooks(mixed), **others})
-
-
-def scratch(module: nn.Module, shares_weights: bool) -> nn.Module:
-    """A copy that a call can write to."""
-    copied = copies.copy_model(module, share_memory=shares_weights)
-    for _, holder, key in modules.tensor_slots(copied) if shares_weights else ():
-        if not isinstance(holder[key], nn.Parameter):
-            holder[key].data = holder[key].data.clone()
-    return copied
 
 
 def plain(value: object, name: str = "the result") -> object:
@@ -159,7 +154,7 @@ def agrees(exported: torch.export.ExportedProgram, model: Reference, batch: Batc
 
 def run_graph(exported: torch.export.ExportedProgram, batch: Batch) -> Results:
     """What the graph gives, on a copy that it can write to."""
-    return outcome(scratch(exported.module(check_guards=False), not writes_to_parameters(exported)), batch)
+    return outcome(copies.scratch(exported.module(check_guards=False), not writes_to_parameters(exported)), batch)
 
 
 def can_run(exported: torch.export.ExportedProgram, batch: Batch) -> bool:

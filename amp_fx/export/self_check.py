@@ -1,5 +1,6 @@
-"""A file is loaded and run on its example, before it replaces anything."""
+"""A file is loaded, run and measured on its example, before it replaces anything."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,16 +8,18 @@ import torch
 
 from amp_fx.export import reference
 from amp_fx.export.tracing import Trace
-from amp_fx.support import trees
+from amp_fx.passes import marks
+from amp_fx.support import distances, source, trees
 from amp_fx.support.errors import AmpFxError, first_line
 
 Load = Callable[[Trace, Path], Callable[..., object]]
 
+_log = logging.getLogger("amp_fx")
 _SKIP = "Nothing was written. check=False skips this check."
 
 
 def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
-    """Raise unless the file gives what the module gives: its bits if `is_exact`, and else its shapes."""
+    """Raise unless the file gives what the module gives: its bits if `is_exact`, and else nearly those."""
     if not reference.can_run(trace.exported, trace.example):
         return
     model = trace.reference.beside(trace.exported)
@@ -32,8 +35,8 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         expected = model.result(trace.example)
     except Exception as error:
         raise AmpFxError(f"The module itself raises for the example ({first_line(error)}). {_SKIP}") from error
-    if not all(bool(tensor.isfinite().all()) for tensor in (*actual.values(), *expected.values())):
-        _check_finite(actual, expected, model.in_fp32(trace.example))
+    fp32 = _in_fp32(model, trace)
+    _check_finite(actual, expected, fp32)
     if [tensor.shape for tensor in actual.values()] != [tensor.shape for tensor in expected.values()]:
         raise AmpFxError(f"The file gives other shapes than the module does, for its own example. {_SKIP}")
     if is_exact and not reference.matches(lambda: reference.outcome(loaded, trace.example), actual, expected):
@@ -41,6 +44,36 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
         raise AmpFxError(
             f"The file's output {place} differs from the module's, for its own example. Does the model draw Python's "
             f"random numbers, or keep state that is no buffer? {_SKIP}"
+        )
+    if not any(decision.is_random for decision in filter(None, map(marks.decision_of, trace.exported.graph.nodes))):
+        _check_distances(actual, expected, fp32, distances.default_rtol(trace.settings.dtype))
+
+
+def _in_fp32(model: reference.Reference, trace: Trace) -> reference.Results:
+    """Nothing, for a model that insists on a 16-bit dtype."""
+    try:
+        return model.in_fp32(trace.example)
+    except RuntimeError as error:
+        _log.warning("export could not run the model in float32, to measure the file (%s).", first_line(error))
+        return {}
+
+
+def _check_distances(
+    actual: reference.Results, expected: reference.Results, fp32: reference.Results, usual: float
+) -> None:
+    large = min(10 * usual, 0.2)
+    error, own_error = (distances.worst_error(found, fp32) for found in (actual, expected))
+    # ONNX computes more in float32 than the module does, and so may rightly be the closer of the two.
+    if (distance := distances.worst_error(actual, expected)) > large and not error < own_error / 2:
+        raise AmpFxError(
+            f"The file is at a relative error of {distance:.2g} from the module, for its own example. {_SKIP}"
+        )
+    if fp32:
+        _log.info("The file has a relative L2 error of %.2e against float32, on its example.", error)
+    if max(error, own_error) > large:
+        source.warn(
+            f"On its example, the file has a relative error of {error:.2g} against float32, and the module one of "
+            f"{own_error:.2g}. amp_fx.compare finds the cause, and amp_fx.tune mends it."
         )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import graphs, programs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.export import gradients, modes, plain
+from amp_fx.export import gradients, modes, plain, portable
 from amp_fx.export.modes import Mode
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import checks
@@ -117,6 +117,7 @@ def write_torchscript(trace: Trace, path: Path) -> None:
     """Script the graph. Tracing it would fix its sizes."""
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
+    portable.anchor_to_inputs(module)
     checks.drop_type_checks(module.graph)
     modes.add_checks(module, trace.modes & Mode.TRAINING, trace.settings, is_traced_again=False)
     for node in list(module.graph.nodes):

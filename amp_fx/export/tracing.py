@@ -67,7 +67,7 @@ def trace(
     session = session_of(mixed)
     keeps_grad, names, decoding = keeps_grad and session.frozen is None, modules.positional_names(session.forward), None
     with torch.inference_mode(False), torch.set_grad_enabled(keeps_grad):
-        given_settings = session.settings
+        given_settings = session.settings.as_previewed()
         if session.is_away(example):
             given_settings = away.simulated(given_settings, session.model, example, "A plain graph or a file")
         settings = _with_whole_recurrent_layers(given_settings) if for_onnx else given_settings
@@ -85,7 +85,10 @@ def trace(
         if session.edit is not None:  # nothing says for which other shapes the edit holds
             if modules.has_hooks(mixed):
                 raise AmpFxError("A module with an edited graph cannot be exported with its own hooks. Remove them.")
-            example, shapes = Batch(tuple(views.edited_arguments(session, given))), shapes or {}
+            example, shapes = (
+                Batch(tuple(views.edited_arguments(copied if settings.rulebook.simulated else session, given))),
+                shapes or {},
+            )
         with exports.watching_gradients() as gradients:
             tracer = Tracer(mixed, copied, model)
             exported, origin = tracer.most_dynamic(example, shapes, decoding), session

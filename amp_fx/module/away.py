@@ -7,13 +7,15 @@
 """
 
 import functools
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from amp_fx.compat import tensors
+from amp_fx.compat import programs, simulation, tensors
 from amp_fx.module.models import with_own_modules
 from amp_fx.module.session import Session
 from amp_fx.policy.settings import Settings, tensors_of
@@ -22,26 +24,32 @@ from amp_fx.support.batches import Batch, HostBatch
 from amp_fx.support.errors import AmpFxError, ArgumentError, NoGraphError, first_line, pass_on_interrupt
 
 Learnt = TypeVar("Learnt")
+_TRACERS = ("torch._dynamo", "torch._subclasses.fake_tensor")  # which log what the next attempt may get past
 
 
-def on_device(session: Session, learn: Callable[[Session], Learnt]) -> Learnt:
+def on_device(session: Session, learn: Callable[[Session], Learnt], is_enough: Callable[[Learnt], bool]) -> Learnt:
     """What `learn` finds in a session that stands for this one on its device. It may run the model."""
     settings = session.settings
     if tensors.can_fake(settings.device):
         try:
-            return _on_fakes(session, settings, learn)
-        except Exception as error:  # such as where Python reads a tensor
+            with warnings.catch_warnings(action="ignore", category=UserWarning), programs.quiet_logs(*_TRACERS):
+                if is_enough(learnt := _on_fakes(session, settings, learn)):
+                    return learnt
+        except Exception as error:  # such as where Python reads a tensor, or asks about the GPU
             pass_on_interrupt(error)
-    if any(tensor.is_meta for tensor in tensors_of(session.model, session.example)):
-        try:
-            return _on_fakes(session, settings.simulated(), learn)
-        except Exception as error:
-            pass_on_interrupt(error)
-            raise NoGraphError(
-                f"This model cannot be captured on `meta` ({first_line(error)}). If it reads the values of tensors, "
-                "load its weights on the CPU."
-            ) from error
-    return learn(session.derived(copies.copy_model(session.model, share_memory=True), settings.simulated()))
+    is_meta = any(tensor.is_meta for tensor in tensors_of(session.model, session.example))
+    try:
+        with programs.quiet_logs(*_TRACERS):
+            if is_meta:
+                return _on_fakes(session, settings.simulated(), learn)
+            return learn(session.derived(copies.copy_model(session.model, share_memory=True), settings.simulated()))
+    except AmpFxError:
+        raise
+    except Exception as error:
+        pass_on_interrupt(error)
+        advice = " If it reads the values of tensors, load its weights on the CPU." * is_meta
+        place = source.of_stack(traceback.extract_tb(error.__traceback__)).suffix
+        raise NoGraphError(f"The model fails on its example with {first_line(error)}.{advice}{place}") from error
 
 
 @tensors.without_gpu_context()
@@ -55,7 +63,7 @@ def _on_fakes(session: Session, settings: Settings, learn: Callable[[Session], L
     made = session.derived(copies.copy_model(with_own_modules(session.model), convert=fake), settings)
     made.kept_example = session.kept_example and faked(session.kept_example)
     made.seen = {path: call._replace(outline=faked(call.outline)) for path, call in session.seen.items()}
-    with mode:
+    with mode, simulation.as_if_on(settings.device):
         return learn(made)
 
 

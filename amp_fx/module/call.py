@@ -73,6 +73,9 @@ def call(
         return (part.forward if part else session.target)(*args, **kwargs)
 
     if exports.is_tracing():
+        if session.is_away(batch):
+            simulated = session.derived(settings=away.simulated(settings, session.model, batch, "An exported program"))
+            return call(simulated, args, kwargs, None, part)
         return _finished(session, _recorded(session, run), batch, part)
     if session.exporting is not None or _is_traced():
         with session.running(WeightView.ORIGINAL_DTYPES):

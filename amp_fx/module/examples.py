@@ -52,7 +52,8 @@ def note(session: Session, path: str, batch: Batch, forward: Callable[..., objec
     with tensors.no_modes():
         outline = session.kept(Batch(batch.args, kwargs).map(_outline))
         session.seen[path] = Seen(outline, State.current(), torch.is_grad_enabled())
-    session.forget_views() if known is None else session.forget_graphs()
+    if not outline.follows_model:  # a call that is away changes nothing that has been shown
+        session.forget_views() if known is None else session.forget_graphs()
     return True
 
 

@@ -32,22 +32,28 @@ class OwningFunction(Function):
         self.owned = nn.ModuleList(named.values())
         self.owned.training = False
 
+    def named(self) -> dict[str, nn.Module]:
+        """The modules, under the function's names for them."""
+        return dict(zip(self._names, self.owned, strict=True))
+
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "forward"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        self.forward = _rebound(self._function, dict(zip(self._names, self.owned, strict=True)))  # type: ignore[method-assign]
+        self.forward = _rebound(self._function, self.named())  # type: ignore[method-assign]
 
 
-def with_own_modules(model: nn.Module) -> nn.Module:
+def with_own_modules(model: nn.Module, *, in_any_mode: bool = False) -> nn.Module:
     """`model` in a form whose copies are independent, if it is a function that names modules in eval mode."""
     if type(model) is not Function or not inspect.isfunction(function := model.forward):
         return model
     named = {
         name: value
         for name, value in modules_named_by(function).items()
-        if not any(module.training or isinstance(module, modules.Delegate) for module in value.modules())
+        if not any(
+            (module.training and not in_any_mode) or isinstance(module, modules.Delegate) for module in value.modules()
+        )
     }
     return OwningFunction(function, named) if named else model
 

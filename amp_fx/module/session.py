@@ -23,7 +23,7 @@ from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
 from amp_fx.policy import selection
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime import context, eager, subgraphs, wrappers
+from amp_fx.runtime import context, eager, subgraphs, widening, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import Weight, WeightView
@@ -58,7 +58,7 @@ class Shown:
     views: "dict[Captured, View]" = field(default_factory=dict)
     symbolic: tuple[View, Lowered] | None = None
     survey: "Session | None" = None  # the session that has captured the calls which ran with no graph
-    is_away: bool = False  # as the model was when these were built
+    away_as: list[object] | None = None  # what the model was like when these were built, if it was away
     handed_out: list[View] = field(default_factory=list)  # any of which the user may have changed
 
 
@@ -138,6 +138,8 @@ class Session:
         self._paths = {id(module): path for path, module in reversed(named.items())}
         self.may_be_compiled = [model, *modules.compiled_in(model)]  # `generate` compiles the model for a static cache
         self.real_regions = {path: region for path, region in self.regions.items() if path in named}
+        overridden = (named[path] for path, region in self.real_regions.items() if region.widens_inputs)
+        self._widened = list(dict.fromkeys(inner for module in overridden for inner in module.modules()))
         self.has_lowered_modules = any(region.enabled for region in self.regions.values())
         is_watched = any(override.selects_modules for override in self.settings.rulebook.policy.overrides)
         self._children = [vars(module)[modules.CHILDREN] for module in model.modules()] if is_watched else []
@@ -244,17 +246,17 @@ class Session:
         blocks = [self.frozen.swapped_in(view)] if self.frozen else []
         if self._avoids_fast_path:
             blocks.append(context.no_fast_path.applied())
-        if self.real_regions and not self.is_applied:
+        if self.real_regions:
             blocks.append(self._with_regions())
         return context.Together(blocks) if len(blocks) > 1 else blocks[0] if blocks else _NO_BLOCK
 
     def _with_regions(self) -> Block:
-        if self.is_applied:
-            return _NO_BLOCK
-        found = [(_submodule(self.model, path), region) for path, region in self.real_regions.items()]
-        return wrappers.attached(
-            self.key, [(module, wrappers.names_for(module, region), region) for module, region in found]
-        )
+        blocks = widening.blocks_for(self._widened)
+        if not self.is_applied:
+            found = [(_submodule(self.model, path), region) for path, region in self.real_regions.items()]
+            wanted = [(module, wrappers.names_for(module, region), region) for module, region in found]
+            blocks.append(wrappers.attached(self.key, wanted))
+        return context.Together(blocks) if blocks else _NO_BLOCK
 
     def forwards_wrapped(self, wanted: Iterable[nn.Module]) -> AbstractContextManager[None]:
         """A block in which the call hears of the `forward` of these modules. Those of an applied model need none."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from amp_fx.capture import symbolic
 from amp_fx.capture.breaks import Break
@@ -82,13 +83,30 @@ def without_inputs(session: Session) -> tuple[View, Lowered]:
 def _source(session: Session) -> Session:
     """The session whose graphs are shown. Calls that ran with no graph are captured now."""
     session.follow_edits()
-    if session.shown.is_away != (is_away := session.is_away()):
+    # No call will bring the graphs of a model that is away up to date.
+    state = _outline(session.model) if (is_away := session.is_away()) else None
+    if session.shown.away_as != state:
         session.forget_views()
-        session.shown.is_away = is_away
+        session.shown.away_as = state
     has_run_as_graphs = session.graphs and not session.seen and not is_away
     if session.shown.survey is None and not has_run_as_graphs:
-        session.shown.survey = away.on_device(session, examples.survey) if is_away else examples.survey(session)
+        session.shown.survey = (
+            away.on_device(session, examples.survey, _is_captured) if is_away else examples.survey(session)
+        )
     return session if has_run_as_graphs else session.shown.survey or session
+
+
+def _outline(model: nn.Module) -> list[object]:
+    held = (
+        (holder[key].dtype, holder[key].shape)
+        for _, holder, key in modules.tensor_slots(model)
+        if not is_lazy(holder[key])
+    )
+    return [*((id(module), module.training) for module in model.modules()), *held]
+
+
+def _is_captured(survey: Session) -> bool:
+    return not any(found.is_internal for found in survey.breaks)
 
 
 @tensors.without_gpu_context()

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,8 +14,12 @@ from torch.utils.hooks import RemovableHandle
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.numerics import boundaries
+from amp_fx.numerics.samples import Sample
+from amp_fx.numerics.sandbox import Sandbox, Way
 from amp_fx.runtime import context, eager
-from amp_fx.support.devices import dtype_name
+from amp_fx.support import source
+from amp_fx.support.devices import LOW_DTYPES, dtype_name
+from amp_fx.support.errors import first_line, pass_on_interrupt
 from amp_fx.support.invocation import Invocation, count_flops
 
 
@@ -30,6 +35,8 @@ class Usage:
     """What is known of a site that computes in low precision."""
 
     flops: int = 0
+    is_lowered: bool = True  # and not merely in the other 16-bit dtype, in which its weights came
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,39 +46,69 @@ class Fault:
     suspects: list[ModuleOperator]
     evidence: str
     is_certain: bool
+    place: ModuleOperator  # where it shows
+    source: str
+    is_in_backward: bool = False
 
 
 @dataclass
-class Findings:
+class Ranges:
     """The sites, in the order in which they first ran, and the faults."""
 
     sites: dict[ModuleOperator, Usage] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
 
 
-class Poisoned(Exception):
+class _Poisoned(Exception):
     """Ends a run at an inf, after which every value would look like a fault."""
 
 
-class RangeWatch(tensors.TorchDispatchMode):
+def watch(sandbox: Sandbox, sample: Sample, way: Way, headroom: float, found: Ranges) -> None:
+    """Run one sample, and add what it shows to `found`."""
+    assert way.session is not None
+    eager.watch(way.session.settings.rulebook)
+    watcher = _RangeWatch(sandbox.model, way.session.settings.dtype, headroom, found)
+    try:
+        sandbox.run(sample, replace(way, watching=watcher.watching))
+    except _Poisoned:
+        pass
+    except Exception as error:  # the sample has run in float32, so the precision is the cause
+        pass_on_interrupt(error)
+        watcher.blame_error(error)
+    finally:
+        for handle in watcher.handles:
+            handle.remove()
+
+
+class _RangeWatch(tensors.TorchDispatchMode):
     """A fault is an operator whose low result is near the limit, when its low inputs are not."""
 
-    def __init__(self, model: nn.Module, low: torch.dtype, headroom: float, findings: Findings) -> None:
+    def __init__(self, model: nn.Module, low: torch.dtype, headroom: float, found: Ranges) -> None:
         super().__init__()
-        self._model, self._low, self._findings = model, low, findings
+        self._model, self._low, self._found = model, low, found
         self._limit = torch.finfo(low).max / headroom
         self._running = [""]
         self._ruled: tuple[ModuleOperator, Invocation] | None = None  # the operator with a rule that is being called
         self._recent: dict[ModuleOperator, None] = {}
         self._producers: dict[int, ModuleOperator] = {}  # by storage
+        self._failed: tuple[ModuleOperator, bool, list[Tensor]] | None = None  # the last call, if it has raised
         self.handles: list[RemovableHandle] = []  # of the gradient hooks, to be removed when the backward pass is over
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the call that is running."""
         modules = boundaries.watching(self._model, lambda path, _: self._running.append(path), self._leave)
-        with context.active.set(replace(context.current(), handler=self._intercepted)), modules, self:
+        call = replace(context.current(), handler=self._intercepted)
+        with context.Running(call, []), modules, self:
             yield
+
+    def blame_error(self, error: Exception) -> None:
+        """The run has raised, in an operator or in the model's own check."""
+        site, is_ruled, given = self._failed or (ModuleOperator("", ""), False, [])
+        line = str(source.of_stack(traceback.extract_tb(error.__traceback__)))
+        suspects = [*[site] * is_ruled, *self._producers_of(given), *reversed(self._recent)]
+        evidence = f"in low precision, the model raises {first_line(error).rstrip('.')}"
+        self._found.faults.append(Fault(suspects, evidence, False, site, line))
 
     def _leave(self, *_: object) -> None:
         self._running.pop()
@@ -89,6 +126,9 @@ class RangeWatch(tensors.TorchDispatchMode):
         self._ruled = (site, invocation)
         try:
             result = eager.follow_policy(call, invocation, pass_on)
+        except RuntimeError:
+            self._failed = site, True, invocation.tensors()
+            raise
         finally:
             self._ruled = None
         if isinstance(result, Tensor) and result.dtype == self._low and result.requires_grad:
@@ -101,11 +141,15 @@ class RangeWatch(tensors.TorchDispatchMode):
         return result
 
     def _watch_gradient(self, site: ModuleOperator, what: str, tensor: Tensor) -> None:
+        line = self._found.sites[site].source if site in self._found.sites else ""
+
         def check(gradient: Tensor | None) -> None:
             handle.remove()  # a parameter outlives the run
             if gradient is not None and not gradient.abs().max() <= self._limit:
                 size = f"reaches {gradient.abs().max().item():.3g}" if gradient.isfinite().all() else "overflows"
-                self._findings.faults.append(Fault([site], f"the gradient of its {what} {size}{self._bound}", False))
+                self._found.faults.append(
+                    Fault([site], f"the gradient of its {what} {size}{self._bound}", False, site, line, True)
+                )
 
         handle = tensor.register_hook(check)
         self.handles.append(handle)
@@ -130,8 +174,9 @@ class RangeWatch(tensors.TorchDispatchMode):
             writes or op is graphs.TO_COPY or "_like" in name or "new_" in name or not given
         )
         try:
-            result = invocation()
+            result, self._failed = invocation(), None
         except RuntimeError as error:
+            self._failed = site, can_override, given
             numbers = [number for number in (*args, *invocation.kwargs.values()) if isinstance(number, int | float)]
             if not any(torch.finfo(self._low).max < abs(number) < math.inf for number in numbers):
                 raise
@@ -141,18 +186,20 @@ class RangeWatch(tensors.TorchDispatchMode):
                 given,
                 f"{name.removeprefix('aten.')} is given a constant that overflows{self._bound}",
             )
-            raise Poisoned from error
-        made = [tensor for tensor in tensors.tensors_in(result) if tensor.dtype == self._low and tensor.numel()]
+            raise _Poisoned from error
+        made = [tensor for tensor in tensors.tensors_in(result) if tensor.dtype in LOW_DTYPES and tensor.numel()]
         if made and can_override:
             work: dict[torch.dtype, int] = {}
             count_flops(work, invocation, result)
-            self._findings.sites.setdefault(site, Usage()).flops += sum(work.values())
+            if site not in self._found.sites:
+                self._found.sites[site] = Usage(0, made[0].dtype == self._low, str(source.of_caller()))
+            self._found.sites[site].flops += sum(work.values())
             self._recent[site] = self._recent.pop(site, None)
             self._producers[tensors.storage_id(made[0])] = site
-        if made and (evidence := self._evidence(before, made[0])):
+        if made and made[0].dtype == self._low and (evidence := self._evidence(before, made[0])):
             self._blame(site, can_override, given, evidence)
             if not made[0].isfinite().all():
-                raise Poisoned
+                raise _Poisoned
         return result
 
     def _evidence(self, invocation: Invocation, made: Tensor) -> str:
@@ -201,9 +248,9 @@ class RangeWatch(tensors.TorchDispatchMode):
         return is_mask and bool((exact.amax(-1) > floor).all())  # no row is hidden entirely
 
     def _blame(self, site: ModuleOperator, can_override: bool, given: list[Tensor], evidence: str) -> None:
-        producers = [self._producers[key] for key in map(tensors.storage_id, given) if key in self._producers]
-        suspects = [site] if can_override else []
+        suspects = [*[site] * can_override, *self._producers_of(given), *reversed(self._recent)]
         where = "" if can_override else f"later, in {site.module or 'the model'}, "
-        self._findings.faults.append(
-            Fault([*suspects, *producers, *reversed(self._recent)], where + evidence, can_override)
-        )
+        self._found.faults.append(Fault(suspects, where + evidence, can_override, site, str(source.of_caller())))
+
+    def _producers_of(self, given: list[Tensor]) -> list[ModuleOperator]:
+        return [self._producers[key] for key in map(tensors.storage_id, given) if key in self._producers]

@@ -25,6 +25,8 @@ class Measure:
     peak: float = 0.0
     smallest: float = math.inf
     non_finite: int = 0  # values that are finite in fp32 only
+    is_collapsed: bool = False  # in some batch, values that differed have become equal
+    has_vanished: bool = False  # in some batch, most values have become zero
     _difference: float = 0.0
     _size: float = 0.0
     _nonzero: int = 0
@@ -39,6 +41,11 @@ class Measure:
     def underflow(self) -> float:
         """The share of the nonzero values that the low dtype would round to zero."""
         return self._flushed / max(self._nonzero, 1)
+
+    @property
+    def is_faint(self) -> bool:
+        """Whether even the largest value is so small that most others must lose bits."""
+        return 0 < self.peak < torch.finfo(self.low).tiny * 4
 
     def add(self, actual: Tensor, expected: Tensor) -> int:
         """Count in one more pair. Returns how many of its values are finite in fp32 only."""

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from amp_fx.compat import tensors
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.session import Session
-from amp_fx.numerics.ranges import Findings, Poisoned, RangeWatch
-from amp_fx.numerics.sandbox import Outcome, Sample, Sandbox, positional_count
+from amp_fx.numerics import ranges
+from amp_fx.numerics.ranges import Ranges
+from amp_fx.numerics.samples import Sample, required_names
+from amp_fx.numerics.sandbox import Outcome, Sandbox, Way, has_nan
 from amp_fx.policy import Policy
 from amp_fx.policy.settings import Settings
-from amp_fx.runtime import eager
 from amp_fx.support import devices, distances
-from amp_fx.support.errors import AmpFxError, ArgumentError
+from amp_fx.support.errors import ArgumentError, pass_on_interrupt
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
 
@@ -37,69 +37,59 @@ class Trials:
     def __init__(
         self,
         sandbox: Sandbox,
-        method: str | None,
         samples: list[Sample],
         settings: Settings,
-        validate_fn: Callable[..., object] | None,
+        validate_fn: Callable[..., object] | None = None,
     ) -> None:
         self.model = sandbox.model
-        self._sandbox, self._method, self._samples = sandbox, method, samples
+        self._sandbox, self._wide, self._samples = sandbox, sandbox.in_float32(), samples
         self._settings, self._validate_fn = settings, validate_fn
         self._kept: dict[int, Outcome] = {}
+        self._users_scales: dict[int, float] = {}
         room = _KEPT_BYTES
         for sample in samples:
             reference = self._reference(sample)
-            values = reference.outputs | reference.gradients
-            _check_finite(values, sample)
-            room -= 2 * sum(tensor.nbytes for tensor in values.values())
+            _check_finite(reference.tensors, sample)
+            self._users_scales[sample.number] = reference.users_scale
+            room -= 2 * sum(tensor.nbytes for tensor in reference.tensors.values())
             if room > 0:
                 self._kept[sample.number] = reference
+        sandbox.needs_grad = self._wide.needs_grad
 
     def score(self, policy: Policy, *, validate: bool = True) -> Score:
         """How far `policy` is from fp32."""
-        mixed = MixedModule(self._session(policy))
-        takes_results = self._validate_fn is not None and positional_count(self._validate_fn) >= 2
+        session = self._session(policy)
+        takes_results = self._validate_fn is not None and len(required_names(self._validate_fn)) >= 2
         score = Score(0.0, worst=self._samples[0])
         for sample in self._samples:
             reference = self._reference(sample)
             try:
-                outcome = self._sandbox.run(mixed, sample)
-            except AmpFxError:
-                raise
-            except RuntimeError:  # such as an in-place call on dtypes that no longer match
+                outcome = self._sandbox.run_with_scaler(sample, Way(session), reference.buffers)
+            except Exception as error:  # such as a call on dtypes that no longer match, or the model's own check
+                pass_on_interrupt(error)
                 return Score(math.inf, False, sample)
-            if (error := _error(outcome, reference)) > score.error:
-                score = replace(score, error=error, worst=sample)
-            if math.isinf(error):
+            if (error_found := _error(outcome, reference)) > score.error:
+                score = replace(score, error=error_found, worst=sample)
+            if math.isinf(error_found):
                 return replace(score, is_valid=False)
             if validate and takes_results and not self._validates(reference.result, outcome.result):
                 score = replace(score, is_valid=False)
         if validate and self._validate_fn is not None and not takes_results:
             with self._sandbox.restoring():
-                score = replace(score, is_valid=self._validates(mixed))
+                score = replace(score, is_valid=self._validates(MixedModule(session)))
         return score
 
-    def watch(self, policy: Policy, headroom: float) -> Findings:
+    def watch(self, policy: Policy, headroom: float) -> Ranges:
         """The sites that run in low precision, and the faults of the first batch that has any."""
-        findings, session = Findings(), self._session(policy)
+        found, session = Ranges(), self._session(policy)
         for sample in self._samples:
-            watch = RangeWatch(self.model, self._settings.dtype, headroom, findings)
-
-            def call(*args: object, watch: RangeWatch = watch, **kwargs: object) -> object:
-                with session.running(handler=eager.follow_policy), watch.watching():
-                    return session.target(*args, **kwargs)
-
-            try:
-                self._sandbox.run(call, sample)
-            except Poisoned:
-                pass
-            finally:
-                for handle in watch.handles:
-                    handle.remove()
-            if findings.faults:
+            # A scaler takes the user's loss scale down as far as need be, so that is no cause.
+            scale = 1 / self._users_scales[sample.number]
+            ranges.watch(self._sandbox, sample, Way(session, scale=scale), headroom, found)
+            if found.faults:
                 self._samples.sort(key=lambda other: other is not sample)  # likely to fail next
                 break
-        return findings
+        return found
 
     def in_other_dtype(self) -> "Trials | None":
         """The same trials in the other 16-bit dtype, if the device has that."""
@@ -117,8 +107,10 @@ class Trials:
 
     def captured_error(self, policy: Policy, sample: Sample) -> float:
         """The error of one batch through `transform`'s graphs."""
-        mixed = MixedModule(self._session(policy, capture=True))
-        return _error(self._sandbox.run(mixed, sample), self._reference(sample))
+        session, reference = self._session(policy, capture=True), self._reference(sample)
+        return _error(
+            self._sandbox.run_with_scaler(sample, Way(session, MixedModule(session)), reference.buffers), reference
+        )
 
     def _validates(self, *arguments: object) -> bool:
         assert self._validate_fn is not None
@@ -131,11 +123,10 @@ class Trials:
         settings = replace(
             self._settings.with_policy(policy), capture=capture and not self._settings.rulebook.simulated
         )
-        return Session(self.model, settings, self._method)
+        return Session(self.model, settings, self._sandbox.method)
 
     def _reference(self, sample: Sample) -> Outcome:
-        target = self.model if self._method is None else getattr(self.model, self._method)
-        return self._kept.get(sample.number) or self._sandbox.run_fp32(target, sample)
+        return self._kept.get(sample.number) or self._wide.run_fp32(sample)
 
 
 def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
@@ -144,7 +135,7 @@ def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
             "model returns no floating tensor, so its error cannot be measured. Return its scores or logits."
         )
     for name, value in values.items():
-        if not value.isfinite().all():
+        if has_nan({name: value}):
             raise ArgumentError(
                 f"The fp32 run is itself not finite, in {name} for {sample}. "
                 "No policy can mend that; check the data and the model."
@@ -152,13 +143,17 @@ def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
 
 
 def _error(outcome: Outcome, reference: Outcome) -> float:
-    """The worst output, or the gradients as a whole, or a gradient that has mostly underflowed."""
+    """The worst output or buffer, or the gradients as a whole, or a gradient that has mostly underflowed."""
     if outcome.outputs.keys() != reference.outputs.keys() or outcome.gradients.keys() != reference.gradients.keys():
         return math.inf
-    gradients = [(outcome.gradients[name], each) for name, each in reference.gradients.items()]
-    errors = [distances.worst_error(outcome.outputs, reference.outputs), distances.relative_error(gradients)]
-    vanished = [pair for pair in gradients if torch.count_nonzero(pair[0]) < torch.count_nonzero(pair[1]) / 2]
-    errors += [
-        distances.relative_error([pair]) for pair in vanished if tensors.peak(pair[0]) <= tensors.peak(pair[1]) * 2
+    gradients = [(outcome.gradients[name], wanted) for name, wanted in reference.gradients.items()]
+    outputs = [
+        (outcome.outputs[name], wanted) for name, wanted in reference.outputs.items() if wanted.is_floating_point()
     ]
-    return max(errors)
+    return max(
+        distances.worst_error(outcome.outputs, reference.outputs),
+        distances.worst_error(outcome.buffers, reference.buffers) / distances.BUFFER_ALLOWANCE,
+        distances.relative_error(gradients),
+        *(distances.collapse(*pair) for pair in outputs),
+        *(distances.relative_error([pair]) for pair in gradients if distances.has_vanished(*pair)),
+    )

@@ -18,8 +18,9 @@ from tqdm import tqdm
 from amp_fx.module import away
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.models import Model, as_module
-from amp_fx.numerics import sandbox
+from amp_fx.numerics import samples
 from amp_fx.numerics.ranges import Fault, ModuleOperator, Usage
+from amp_fx.numerics.sandbox import Sandbox
 from amp_fx.numerics.trials import Score, Trials
 from amp_fx.policy import Policy, selection
 from amp_fx.policy.overrides import literal_pattern
@@ -66,14 +67,14 @@ def tune(
 
     Args:
         model: as for `transform`. It is not changed.
-        calibration_data: batches, each a tensor, a tuple of positional arguments or a mapping of keywords.
+        calibration_data: batches, each a tensor, a tuple or a mapping, as for `compare`.
         device: as for `transform`.
         dtype: as for `transform`.
         policy: the policy to start from.
         rtol: the relative L2 error that any output may have: by default 5e-3 in float16, 4e-2 in bfloat16.
         headroom: how many times below the dtype's limit each value must stay.
         validate_fn: a further check, as `validate_fn(mixed)` or `validate_fn(fp32_result, mixed_result)`.
-        loss_fn: `loss_fn(result)` or `loss_fn(result, batch)`. With it, gradients must pass too.
+        loss_fn: as for `compare`. With it, gradients must pass too.
         max_trials: how often the data may be run.
 
     Raises:
@@ -94,12 +95,12 @@ def tune(
     if any(isinstance(module, torch.jit.ScriptModule) for module in root.modules()):
         raise ArgumentError("model holds a ScriptModule, which no policy can reach. Pass the unscripted model.")
     with randomness.private():  # a DataLoader may shuffle
-        samples = list(sandbox.samples(calibration_data, "calibration_data"))
-    settings = settings_for(root, samples[0].batch, device, dtype, policy)
-    if devices.are_away(tensors_of(root, samples[0].batch), settings.device):
+        given = list(samples.read(calibration_data, "calibration_data", getattr(root, method or "forward"), loss_fn))
+    settings = settings_for(root, given[0].parts.arguments, device, dtype, policy)
+    if devices.are_away(tensors_of(root, given[0].parts.arguments), settings.device):
         logging.getLogger("amp_fx").warning("tune: %s", away.notice(settings.device))
-        settings = away.simulated(settings, root, samples[0].batch, "tune")
-    trials = Trials(sandbox.Sandbox(root, loss_fn), method, samples, settings, validate_fn)
+        settings = away.simulated(settings, root, given[0].parts.arguments, "tune")
+    trials = Trials(Sandbox(root, method, loss_fn), given, settings, validate_fn)
     rtol = distances.default_rtol(settings.dtype) if rtol is None else rtol
     with tqdm(desc="tune", total=max_trials, unit="trial", leave=False, disable=None) as progress:
         return _Search(trials, settings.rulebook.policy, rtol, headroom, max_trials, progress).run()
@@ -284,7 +285,9 @@ class _Search:
 
     def _policy(self, chosen: dict[ModuleOperator, str], lowered: Iterable[ModuleOperator] = ()) -> Policy:
         """An operator override also holds in submodules, so those that were low are set back."""
-        rules = {site: ("fp32", why) for site, why in chosen.items()} | dict.fromkeys(lowered, ("lower", ""))
+        rules = {site: ("fp32", why) for site, why in chosen.items()} | {
+            site: ("lower" if self._sites[site].is_lowered else "keep", "") for site in lowered
+        }
         for site, usage in self._sites.items():
             names = site.module.split(".")
             above = (ModuleOperator(".".join(names[:depth]), site.operator) for depth in range(len(names)))

@@ -1,6 +1,6 @@
 """Peephole: the function that a graph runs as. It has the graph's results, with less Python on the way.
 
-1. Calls that only return their input, such as dropout in eval mode, are left out. So are sizes that nothing uses.
+1. Calls that only return their input, such as dropout in eval mode, are left out. So are unused sizes and casts.
 2. So are the conditions of branches that a guard has decided.
 3. Python wrappers give way to the bindings that they call.
 
@@ -29,7 +29,7 @@ def function_of(graph: fx.Graph) -> Callable[..., object]:
         if returns_its_input(node):
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
             lean.erase_node(node)
-        elif node.op.startswith("call_") and node.target in _SIZES and not node.users:
+        elif node.op.startswith("call_") and not node.users and (node.target in _SIZES or marks.converts(node)):
             lean.erase_node(node)
         elif node.op.startswith("call_"):
             _bind_directly(node)

@@ -110,6 +110,11 @@ def document_of(policy: Policy) -> Document:
     return policy._document
 
 
+def without_overrides(policy: Policy) -> Policy:
+    """The table alone."""
+    return Policy(replace(policy._document, overrides=()))
+
+
 @functools.lru_cache(maxsize=64)
 def rows(document: Document, table: str = "policy file") -> dict[str, Row]:
     """The rule for each operator name: those of the extended table, then the document's own."""

@@ -8,7 +8,7 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.policy import files, operators
 from amp_fx.policy.files import Document
 from amp_fx.policy.overrides import Override
-from amp_fx.policy.policy import Policy, Row, document_of, mirrored_device, rows
+from amp_fx.policy.policy import Policy, Row, document_of, mirrored_device, rows, without_overrides
 from amp_fx.policy.rules import Rule
 from amp_fx.support import source
 from amp_fx.support.errors import AmpFxError
@@ -47,7 +47,7 @@ class Rulebook:
     @locks.cached_property
     def has_native_table(self) -> bool:
         """Whether autocast itself follows the table, so that only overrides are left to us."""
-        return Policy(replace(document_of(self.policy), overrides=())) == _own_policy(self.device)
+        return without_overrides(self.policy) == _own_policy(self.device)
 
     @locks.cached_property
     def needs_only_autocast(self) -> bool:
@@ -63,6 +63,11 @@ class Rulebook:
         """The innermost override of whole modules in `scope`, if it turns casting off."""
         whole = [self.policy.overrides[index] for index in scope if not self.policy.overrides[index].ops]
         return whole[-1] if whole and whole[-1].rule is not Rule.LOWER else None
+
+    def widens(self, scope: Scope) -> bool:
+        """Whether that override is one to fp32."""
+        override = self.disabling_override(scope)
+        return override is not None and override.rule is Rule.FP32
 
     def overrides_operators(self, scope: Scope) -> bool:
         """Whether any override of `scope` is one of operators."""

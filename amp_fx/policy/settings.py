@@ -61,6 +61,13 @@ class Settings(Options):
         """The same settings, under other rules."""
         return dataclasses.replace(self, rulebook=Rulebook(self.device, policy, self.rulebook.simulated))
 
+    def as_previewed(self) -> "Settings":
+        """For a file, which has no caller's autocast to follow. It gets the one in force now, or else the default."""
+        if self.enabled is not None:
+            return self
+        dtype = torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else self.dtype
+        return dataclasses.replace(self, enabled=True, dtype=dtype)
+
     def simulated(self) -> "Settings":
         """For CPU tensors, under this device's table and the model's regions for it."""
         rulebook = Rulebook("cpu", self.rulebook.policy, None if self.device == "cpu" else self.device)

@@ -12,7 +12,7 @@ from torch import fx
 
 from amp_fx.module import views
 from amp_fx.module.mixed import MixedModule, session_of
-from amp_fx.report import diagram, listing, page, steps
+from amp_fx.report import diagram, listing, page, steps, unseen_work
 from amp_fx.report.steps import Row, Step, Totals
 from amp_fx.support import atomic
 from amp_fx.support.devices import dtype_name
@@ -133,7 +133,8 @@ def explain(mixed: fx.GraphModule) -> Report:
     title = ", ".join([subject, *(note for note, holds in notes.items() if holds)])
     shown, breaks = views.everything(session)
     code = {f"graph {number}": listing.read(view) for number, (view, _) in enumerate(shown, 1)}
-    return Report(title, steps.read([lowered for _, lowered in shown], breaks), code)
+    found = steps.read([lowered for _, lowered in shown], breaks)
+    return Report(title, found + unseen_work.steps(session, found), code)
 
 
 MixedModule._page_of = lambda mixed: explain(mixed)._repr_html_()

@@ -342,10 +342,10 @@ class FrozenWeights:
         self._refresh()
 
 
-def fits(weight: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `weight` can be stored compact: its largest value neither overflows nor is lost."""
+def fits(weight: Tensor, dtype: torch.dtype, *, may_vanish: bool = False) -> bool:
+    """Whether `weight` can be stored in `dtype`: its largest value neither overflows nor is lost."""
     peak = 0 if weight.is_meta or tensors.is_fake(weight) or weight.dtype == dtype else tensors.peak(weight)
-    return peak == 0 or torch.finfo(dtype).tiny <= peak <= torch.finfo(dtype).max
+    return (may_vanish or peak == 0 or torch.finfo(dtype).tiny <= peak) and peak <= torch.finfo(dtype).max
 
 
 def refuse_unfit(
@@ -356,15 +356,15 @@ def refuse_unfit(
         if getattr(module, key).dtype == dtype and prefix + key in state and not fits(state[prefix + key], dtype):
             raise AmpFxError(
                 f"The values for {prefix + key!r} do not fit the range of {dtype_name(dtype)}, in which compact=True "
-                "stores it. Load them through the whole frozen module, with strict=False, which keeps it in float32."
+                "stores it. Load them through the whole frozen module, with strict=False, which keeps it in full."
             )
 
 
 def warn_of_unfit(names: list[str], dtype: torch.dtype) -> None:
-    """Say that these weights stay in float32."""
+    """Say that these weights stay as they are."""
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     source.warn(
-        f"compact=True keeps {names[0]!r}{more} in float32: the values do not fit the range of {dtype_name(dtype)}."
+        f"compact=True keeps {names[0]!r}{more} in full: the values do not fit the range of {dtype_name(dtype)}."
     )
 
 
@@ -379,5 +379,8 @@ def _narrow_dtype(weight: Weight) -> torch.dtype | None:
         return None
     if type(weight.stored) not in (Tensor, nn.Parameter) and not tensors.is_fake(weight.stored):  # such as a DTensor
         return None
+    if not dtype.is_floating_point or dtype == weight.dtype or dtype.itemsize > weight.dtype.itemsize:
+        return None
     keeps_layout = torch.empty_like(weight.stored, device="meta").stride() == weight.stored.stride()
-    return dtype if dtype.is_floating_point and dtype.itemsize < weight.dtype.itemsize and keeps_layout else None
+    # One that its cast destroys keeps its values, so that `export` can tell what is lost.
+    return dtype if keeps_layout and fits(weight.stored, dtype, may_vanish=weight.stored.dim() < 2) else None

@@ -69,7 +69,7 @@ class Weight:
         """The weight in `dtype`. The cast is kept, unless it takes more room than what is stored."""
         if dtype is self.stored.dtype:
             return self.stored
-        if dtype.itemsize >= self.stored.dtype.itemsize:
+        if dtype.itemsize > self.stored.dtype.itemsize:
             return self.stored.to(dtype)
         stamp = writes.stamp(self.stored)
         if (kept := self.casts.get(dtype)) is None or kept[0] != stamp:

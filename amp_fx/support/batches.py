@@ -79,11 +79,11 @@ class Batch:
 
     def copy(self) -> "Batch":
         """A batch that a model can write to without harm to this one."""
-        return self.map(_clone)
+        return self.map(clone)
 
     def deep_copy(self) -> "Batch":
         """A batch in which objects, such as caches, are copies too."""
-        memo = {id(tensor): _clone(tensor) for tensor in self.tensors()}
+        memo = {id(tensor): clone(tensor) for tensor in self.tensors()}
         return Batch(*copy.deepcopy((self.args, self.kwargs), memo))
 
 
@@ -130,13 +130,14 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
         value = 0 if tensor.is_meta else tensor[(0,) * tensor.dim()].item()
         filled = torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
         return filled.detach().requires_grad_(tensor.requires_grad)
-    return _clone(tensor, device)
+    return clone(tensor, device)
 
 
-def _clone(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+def clone(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A copy that is a leaf, and requires grad, if `tensor` is and does."""
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
-        clone = tensor.detach().clone() if device is None else tensor.detach().to(device)
-        clone.requires_grad_(tensor.requires_grad)
-        clone = clone if tensor.is_leaf else clone.clone()
-    vars(clone).update(vars(tensor))  # such as the marks that make a size dynamic
-    return clone
+        made = tensor.detach().clone() if device is None else tensor.detach().to(device)
+        made.requires_grad_(tensor.requires_grad)
+        made = made if tensor.is_leaf else made.clone()
+    vars(made).update(vars(tensor))  # such as the marks that make a size dynamic
+    return made

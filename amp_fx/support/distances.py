@@ -5,6 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from amp_fx.compat import tensors
+
+_MOST_LOST = 0.3
+BUFFER_ALLOWANCE = 10  # times the error of an output. A running mean may be near zero
+
 
 def default_rtol(dtype: torch.dtype) -> float:
     """The relative error that is usual in this low precision."""
@@ -43,3 +48,30 @@ def squares(actual: Tensor, expected: Tensor) -> tuple[float, float]:
 def ratio(difference: float, size: float) -> float:
     """The relative L2 distance, from two such sums."""
     return math.sqrt(difference / size) if size else math.sqrt(difference)
+
+
+def collapse(actual: Tensor, expected: Tensor) -> float:
+    """How much of the variation along the last axis is lost, if values that differed have become equal. Else 0.
+
+    Scores that are large and close can all round to one number, at a small relative error.
+    """
+    rows = [tensor.detach().squeeze().float() for tensor in (actual, expected)]
+    if (
+        actual.shape != expected.shape
+        or rows[0].dim() == 0
+        or rows[0].shape[-1] < 4
+        or not bool(ordinary(rows[1]).all())
+    ):
+        return 0.0
+    ours, wanted = (tensor - tensor.mean(-1, keepdim=True) for tensor in rows)
+    if not (lost := relative_error([(ours, wanted)])) > _MOST_LOST:
+        return 0.0
+    distinct = [int(tensor.sort().values.diff().count_nonzero()) for tensor in rows]
+    is_noise = wanted.abs().max() <= rows[1].abs().max() * 1e-6  # float32's own
+    return lost if distinct[0] < distinct[1] / 2 and not is_noise else 0.0
+
+
+def has_vanished(actual: Tensor, expected: Tensor) -> bool:
+    """Whether most of a gradient has underflowed. One that is only the noise of a cancellation has not."""
+    is_noise = tensors.peak(actual) > tensors.peak(expected) * 2
+    return bool(torch.count_nonzero(actual) < torch.count_nonzero(expected) / 2) and not is_noise

@@ -69,6 +69,11 @@ def count_flops(totals: dict[torch.dtype, int], invocation: Invocation, result: 
     elif name.startswith("aten._scaled_dot_product") and "backward" not in name:
         query, key, value = args[:3]
         work = 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    elif name in ("aten._grouped_mm", "aten.grouped_mm"):  # each row, or each slice, meets one matrix of the group
+        work = 2 * args[0].numel() * args[1].shape[-1]
+    elif name in ("aten.mkldnn_rnn_layer", "aten._cudnn_rnn"):
+        matrices = [weight for weight in (args[1:3] if "mkldnn" in name else args[1]) if weight.dim() == 2]
+        work = 2 * args[0].shape[:-1].numel() * sum(weight.numel() for weight in matrices)
     elif name in ("aten.dot", "aten.mv", "aten.addmv"):
         work = 2 * args[-2].numel()
     else:

@@ -52,7 +52,7 @@ def of_stack(stack: Iterable[traceback.FrameSummary]) -> SourceLine:
 
 def of_caller() -> SourceLine:
     """The user's innermost frame on this thread."""
-    return of_stack(traceback.extract_stack())
+    return _innermost(reversed([SourceLine(frame.f_code.co_filename, line) for frame, line in _walk_stack()]))
 
 
 def stack_inside(function: Callable[..., object]) -> str:

@@ -58,6 +58,11 @@ def inside(region):
 
 def spelt_for_the_cpu(gate, h):
     with torch.autocast("cpu", enabled=False):
+        return gate(h.float()) if h.device.type in ("cpu", "cuda") else None
+
+
+def for_both(gate, h):
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=True):
         return gate(h.float())
 
 
@@ -71,6 +76,12 @@ REGIONS = {  # with the dtype in which a GPU runs the gate
     "named": (inside(lambda h: torch.autocast("cuda", enabled=False)), FP32),
     "of the tensor": (inside(lambda h: torch.autocast(h.device.type, enabled=False)), FP32),
     "chosen": (inside(lambda h: torch.autocast("cuda" if h.is_cuda else "cpu", enabled=False)), FP32),
+    "by the host": (
+        inside(lambda h: torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False)),
+        FP32,
+    ),
+    "for both": (for_both, FP32),
+    "turned on": (inside(lambda h: torch.autocast(h.device.type)), FP16),
     "to float32": (inside(lambda h: torch.autocast(h.device.type, FP32)), FP32),
     "to bfloat16": (inside(lambda h: torch.autocast("cuda", BF16)), BF16),
     "ours": (inside(lambda h: amp_fx.autocast(enabled=False)), FP32),
@@ -108,6 +119,8 @@ def build(request, monkeypatch):
 @pytest.mark.parametrize("place", ["cpu", "meta"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_graph_is_the_gpus(name, place, build):
+    if name == "device branch" and not torch.backends.cuda.is_built():
+        pytest.skip("only fake CUDA tensors say that they are on a GPU")
     model, x = MODELS[name]()
     expected = on_fake_cuda(model.eval(), x)
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -211,3 +224,52 @@ def test_an_example_follows_the_model_to_its_device():
     first, second, blank = kept.placed(torch.device("meta")).args
     assert first is second and first.is_meta and blank.is_meta and not any(blank.stride())
     assert kept.placed(None).args[0] is X
+
+
+def test_a_model_that_asks_about_the_gpu_is_captured_on_the_cpu():
+    def body(m, x):
+        return m.fc(x) * (2 if x.is_cuda and torch.cuda.get_device_capability(x.device) > (8, 0) else 1)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        mixed = for_gpu(Model(body, fc=nn.Linear(8, 8)).eval(), X)
+        assert amp_fx.explain(mixed).flop_shares == {"float16": 1.0}
+        assert amp_fx.freeze(mixed).fc.weight.dtype == FP16
+
+
+def test_a_recurrent_layer_keeps_the_weights_that_cudnn_reads():
+    model = Model(lambda m, x: m.fc(m.gru(x)[0]), gru=nn.GRU(8, 8), fc=nn.Linear(8, 8)).eval()
+    frozen = amp_fx.freeze(for_gpu(model, X))
+    assert (frozen.gru.weight_ih_l0.dtype, frozen.fc.weight.dtype) == (FP32, FP16)
+
+
+def test_the_graph_follows_a_change_of_the_model_and_a_bad_example_is_named():
+    mixed = for_gpu(model := mlp(), X)
+    assert len(amp_fx.explain(mixed)) == 2
+    model.append(nn.Linear(4, 4))
+    assert len(amp_fx.explain(mixed)) == 3
+    model.append(nn.Linear(5, 5))
+    with pytest.raises(amp_fx.AmpFxError, match="fails on its example"):
+        amp_fx.explain(mixed)
+
+
+def test_other_ways_out_have_the_gpus_casts(tmp_path):
+    mixed = for_gpu(model := router(), X)
+    expected = by_hand(model, FP32).detach()
+    assert_same(torch.export.export(mixed, (X,)).module()(X), expected)
+    mixed.graph.output_node().prepend(negated := mixed.graph.call_function(torch.neg, mixed.graph.output_node().args))
+    mixed.graph.output_node().args = (negated,)
+    mixed.recompile()
+    assert_same(amp_fx.to_graph(mixed)(X), -expected)
+
+
+@pytest.mark.jit
+def test_a_torchscript_file_can_be_loaded_on_another_device(tmp_path):
+    mixed = for_gpu(Model(lambda m, x: m.fc(x) + torch.arange(8, device=x.device), fc=nn.Linear(8, 8)).eval(), X)
+    path = amp_fx.export(amp_fx.freeze(mixed), tmp_path / "m.pt", format="torchscript")
+    assert torch.jit.load(path, map_location="meta")(X.to("meta")).is_meta
+
+
+def test_a_module_that_follows_its_caller_is_exported_with_its_casts():
+    model = mlp().eval()
+    graph = amp_fx.to_graph(amp_fx.transform(model, "cpu", FP16, example_inputs=X, enabled=None))
+    assert_same(graph(X), amp_fx.transform(model, "cpu", FP16)(X))

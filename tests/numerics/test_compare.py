@@ -191,4 +191,5 @@ def test_the_verdict_counts_gradients_and_keeps_the_policy():
     verdict = amp_fx.compare(model, mixed, [torch.randn(3, 8)], loss_fn=lambda y: y.float().sum() * 1e-9).verdict()
     assert "The gradients, as a whole, have an error of 1.00e+00." in verdict
     assert "A loss scale of 16777216 fits the gradients." in verdict
+    verdict = amp_fx.compare(model, mixed, [torch.randn(3, 8)], loss_fn=lambda y: y.float().sum() * 1e6).verdict()
     assert verdict[-1].startswith("To mend it") and "policy=policy, loss_fn=loss_fn" in verdict[-1]

@@ -24,7 +24,12 @@ def _leave_generators(tracing: Tracing, restore: Original, *args: object, **kwar
         restore(*args, **kwargs)
 
 
-@around("torch.cuda:get_rng_state", "torch.utils._triton:has_triton", "torch._dynamo.utils:has_triton|")
+@around(
+    "torch.cuda:get_rng_state",
+    "torch.utils._triton:has_triton",
+    "torch.utils._triton:_device_supports_tma|",
+    "torch._dynamo.utils:has_triton|",
+)
 def _leave_cuda_unstarted(tracing: Tracing, ask: Original, *args: object, **kwargs: object) -> object:
     """These questions would start CUDA, after which no process can be forked to use it."""
     return None if _spares_cuda(tracing) else ask(*args, **kwargs)

@@ -35,7 +35,7 @@ from amp_fx.capture.dynamo.tracing import (
     break_graph,
 )
 from amp_fx.capture.dynamo.values import EXACT_NUMPY_TYPES, INNER_COMPILE, NUMPY
-from amp_fx.compat import dispatcher, graphs, modules, sizes, switches
+from amp_fx.compat import dispatcher, graphs, modules, simulation, sizes, switches
 from amp_fx.compat.patching import Replaced, patch
 from amp_fx.compat.state import State, clear_cache
 from amp_fx.support import source
@@ -207,6 +207,11 @@ def _call(
     if value is torch.cuda.is_current_stream_capturing or value is _XPU_IS_RECORDING:
         guards.require(frame.output, lambda: not switches.is_recording(), (), "no CUDA graph records")
         return frame.push(ConstantVariable.create(False))  # nothing is captured while one does
+    if value is torch.autocast and simulation.is_active():
+        named = dict(zip(("device_type", "dtype", "enabled", "cache_enabled"), args, strict=False)) | kwargs
+        given = {name: argument.as_python_constant() for name, argument in named.items()}
+        meant = simulation.as_meant(given, frame.f_code, frame.current_instruction.positions)
+        args, kwargs = [], {name: ConstantVariable.create(argument) for name, argument in meant.items()}
     if value is torch._dynamo.mark_static_address and isinstance(args[0], TensorVariable):
         frame.output.create_proxy("call_function", graphs.mark_static, (args[0].as_proxy(),), {})
         return frame.push(ConstantVariable.create(None))
@@ -351,11 +356,9 @@ def _grouped_product(tracing: Tracing, fake_kernel: Original, left: Tensor, righ
 
 
 @around(f"{VARIABLES}.ctx_manager:AutocastModeVariable.enter")
-def _enter_autocast(tracing: Tracing, enter: Original, region: Any, frame: Translator) -> Variable:
-    """`with ... as region` would give None. And a region for the CPU must not reach the tensors that only simulate."""
-    if (accelerator := values.simulated_in(frame)) and region.target_values[0] == "cpu":
-        region.target_values = [accelerator, None, torch.is_autocast_enabled(accelerator), None]
-    enter(region, frame)
+def _enter_autocast(tracing: Tracing, enter: Original, region: Variable, *args: object) -> Variable:
+    """`with ... as region` would give None."""
+    enter(region, *args)
     return region
 
 

@@ -21,7 +21,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from amp_fx.capture.dynamo.tracing import FRAMES, VARIABLES, Original, ScriptBreak, Tracing, around, behind, break_graph
 from amp_fx.compat import graphs, modules, patching, tensors
-from amp_fx.runtime import context
 from amp_fx.runtime.weights import TRACED_AS, StandIn
 from amp_fx.support import source
 
@@ -113,29 +112,13 @@ def _look_up(tracing: Tracing, look_up: Original, table: Any, frame: Translator,
 
 @around(f"{FRAMES}:InstructionTranslatorBase._load_attr")
 def _load_attribute(tracing: Tracing, load: Original, frame: Translator, name: str) -> None:
-    """An `AttributeError` leaves no guard either. And a model may ask where it is, while the CPU simulates that."""
+    """An `AttributeError` leaves no guard either."""
     owner = frame.stack[-1]
-    if (answer := _as_on_accelerator(frame, owner, name)) is not None:
-        frame.stack[-1] = ConstantVariable.create(answer)
-        return
     try:
         load(frame, name)
     except exc.ObservedAttributeError:
         guard_absence(owner, name)
         raise
-
-
-def _as_on_accelerator(frame: Translator, owner: Variable, name: str) -> object:
-    accelerator = simulated_in(frame)
-    if accelerator and name in ("is_cpu", f"is_{accelerator}") and isinstance(owner.realize(), TensorVariable):
-        return name != "is_cpu"
-    return accelerator if accelerator and name == "type" and isinstance(behind(owner), torch.device) else None
-
-
-def simulated_in(frame: Translator) -> str | None:
-    """The accelerator that the CPU stands for, if the code of `frame` is the model's."""
-    call = context.active.value
-    return None if call is None or frame.f_code.co_filename.startswith(source.PREFIXES) else call.rulebook.simulated
 
 
 def read_in_backward(step: Original, frame: Translator, opname: str) -> bool:
