@@ -91,6 +91,22 @@ def own_tensors(module: nn.Module) -> Iterator[Tensor | None]:
     return itertools.chain(module._parameters.values(), module._buffers.values())
 
 
+def members(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, in any order, and in a tenth of the time."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The dictionary that holds the parameters of `module`."""
+    return module._parameters
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """The dictionary that holds the buffers of `module`."""
     return module._buffers

@@ -148,3 +148,8 @@ def _is_the_models(guard: Any, env: Any) -> bool:
     """It comes from a test, or from a call such as `range(size)`."""
     place = str(guard.sloc.framework_loc)
     return guard.expr in vars(env).get(_TESTED, ()) or not any(folder in place for folder in _OF_TRACING)
+
+
+def require_equal(size: Size, other: Size) -> None:
+    """Raise unless they are. A tracer then takes the two for one."""
+    torch._check(size == other)

@@ -293,25 +293,15 @@ def peak(values: Tensor) -> float:
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
-def nodes_behind(*outputs: Tensor) -> set[Any]:
-    """The nodes that a backward pass from `outputs` would run."""
+def nodes_behind(*outputs: Tensor, until: Callable[[Any], bool] = lambda node: False) -> set[Any]:
+    """The nodes that a backward pass from `outputs` would run, before it comes to those for which `until` holds."""
     seen: set[Any] = set()
     pending = [output.grad_fn for output in outputs]
     while pending:
-        if (node := pending.pop()) not in seen and node is not None:
+        if (node := pending.pop()) not in seen and node is not None and not until(node):
             seen.add(node)
             pending += [successor for successor, _ in node.next_functions]
     return seen
-
-
-def constant_factor(loss: Tensor) -> float:
-    """The number that `loss` has last been multiplied by, as it is by a scaler. Backward frees that."""
-    node: Any = loss.grad_fn
-    if node is None or not node.name().startswith("MulBackward"):
-        return 1.0
-    operands = zip(("_saved_self", "_saved_other"), (*node.next_functions, (None, 0)), strict=False)
-    factor = next((getattr(node, name) for name, (source, _) in operands if source is None), 1.0)
-    return float(factor) if not isinstance(factor, Tensor) or factor.numel() == 1 else 1.0
 
 
 def leaves_behind(*outputs: Tensor) -> list[Tensor]:

@@ -5,12 +5,14 @@ decoder's own. Those of the encoder follow from its output, and are computed at 
 """
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp_fx.compat import sizes
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 
@@ -54,6 +56,8 @@ def holding(like: Any, pairs: Any) -> object:
         return cache
     cache.layers = [next(cls for cls in type(layer).__mro__ if cls.__name__ == _GROWING)() for layer in like.layers]
     for layer, (key, value) in zip(cache.layers, pairs, strict=False):
+        for tensor, dim in itertools.product((key, value), (0, -2)):  # or a tracer would have a symbol for each
+            sizes.require_equal(tensor.shape[dim], pairs[0][0].shape[dim])
         layer.lazy_initialization(key, value)
         layer.keys, layer.values = key, value
     return cache

@@ -14,7 +14,7 @@ from amp_fx.export import caches
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.session import Dtypes, Exporting, Session
 from amp_fx.policy.rulebook import default_policy
-from amp_fx.support import copies, distances, snapshots, trees
+from amp_fx.support import copies, distances, snapshots, substitution, trees
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.reach import Reach
@@ -56,14 +56,13 @@ class Reference:
         """With casting off, and all in float32. Weights that freezing has rounded stay so."""
         session = session_of(self.mixed)
         model = copies.copy_model(copies.scratch(session.model, self.shares_weights), convert=copies.in_float32)
-        copies.widen_dtype_arguments(model)
         settings = replace(
             session.settings.with_policy(default_policy(session.settings.device, quiet=True)),
             enabled=False,
             keep_io_types=False,
         )
         module = self._module(session.succeeded_by(model, settings))
-        with exports.on_tracing_path(), simulation.without_regions():
+        with exports.on_tracing_path(), simulation.without_regions(), substitution.AllInFloat32():
             return outcome(module, self.adapt(batch.map(copies.in_float32)), self.reach)
 
     def _module(self, session: Session) -> MixedModule:

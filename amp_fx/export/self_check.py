@@ -45,7 +45,9 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
             f"The file's output {place} differs from the module's, for its own example. Does the model draw Python's "
             f"random numbers, or keep state that is no buffer? {_SKIP}"
         )
-    if not any(decision.is_random for decision in filter(None, map(marks.decision_of, trace.exported.graph.nodes))):
+    if any(decision.is_random for decision in filter(None, map(marks.decision_of, trace.exported.graph.nodes))):
+        _log.warning("export has not measured the file's error, since the model draws random numbers.")
+    else:
         _check_distances(actual, expected, fp32, distances.default_rtol(trace.settings.dtype))
 
 
@@ -68,7 +70,16 @@ def _check_distances(
         raise AmpFxError(
             f"The file is at a relative error of {distance:.2g} from the module, for its own example. {_SKIP}"
         )
-    if fp32:
+    whole = [
+        (actual[name], wanted)
+        for name, wanted in fp32.items()
+        if not (wanted.is_floating_point() or wanted.is_complex())
+    ]
+    changed = sum(int((ours.cpu() != wanted.cpu()).sum()) for ours, wanted in whole if ours.shape == wanted.shape)
+    if total := sum(wanted.numel() for _, wanted in whole):
+        said = f"On its example, {changed:,} of the file's {total:,} integer and boolean values differ from float32."
+        source.warn(f"{said} Return scores too, for amp_fx.compare.") if changed > total / 2 else _log.info(said)
+    if len(fp32) > len(whole):
         _log.info("The file has a relative L2 error of %.2e against float32, on its example.", error)
     if max(error, own_error) > large:
         source.warn(

@@ -61,6 +61,11 @@ class Application:
                     self._attach()
                     self._is_stale = False
 
+    def select_again(self) -> None:
+        """Find the members and their regions anew."""
+        self._is_stale = True
+        self.follow_changes()
+
     def _attach(self) -> None:
         members = {id(module): module for module in self._reach(self.model)}
         for module in [module for key, module in self._members.items() if key not in members]:
@@ -100,8 +105,7 @@ class Application:
 
     def _tell_outer(self) -> None:
         for outer in [outer for outer in self._outer if outer._is_attached]:
-            outer._is_stale = True
-            outer.follow_changes()
+            outer.select_again()
 
     # Calls
 

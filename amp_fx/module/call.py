@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from amp_fx.capture import exporting
 from amp_fx.capture.breaks import GraphFailed
-from amp_fx.compat import dispatcher, exports, state, tensors, tracers
+from amp_fx.compat import dispatcher, exports, state, switches, tensors, tracers
 from amp_fx.module import away, examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
@@ -47,9 +47,18 @@ class Part(NamedTuple):
 
 @dispatcher.untraced
 def call(
-    session: Session, args: tuple[object, ...], kwargs: dict[str, object], compiler: object, part: Part | None = None
+    session: Session,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    compiler: object,
+    part: Part | None = None,
+    is_observed: bool = False,
 ) -> object:
     """Run the session's own target, or else `part`. `compiler` is that of a `torch.compile` around the call."""
+    if session.observer is not None and not is_observed and _is_real():
+        again = functools.partial(call, session, args, kwargs, compiler, part, True)
+        name = "forward" if part and part.path else ""
+        return session.observer(part.path if part else "", name, Batch(args, kwargs), compiler, again)
     session.follow_edits()
     compiler, settings = compiler or session.compiler, session.settings
     if session.edit is not None:
@@ -101,9 +110,19 @@ def call(
 
 @dispatcher.untraced
 def call_method(
-    session: Session, name: str, method: Target, batch: Batch, compiler: object = None, part: Part | None = None
+    session: Session,
+    name: str,
+    method: Target,
+    batch: Batch,
+    compiler: object = None,
+    part: Part | None = None,
+    is_observed: bool = False,
 ) -> object:
     """Run Python that calls the model's modules, such as `generate` or a hook, as one autocast block."""
+    if session.observer is not None and name and not is_observed and _is_real():
+        again = functools.partial(call_method, session, name, method, batch, compiler, part, True)
+        path, _, name = name.rpartition(".")
+        return session.observer(path, name, batch, compiler or (part and part.is_compiled), again)
     session.follow_edits()
     compiler, run = compiler or session.compiler, functools.partial(method, *batch.args, **batch.kwargs)
     if session.edit is not None:
@@ -148,6 +167,11 @@ def _finished(
 def _is_traced() -> bool:
     """These tracers and transforms need to see each operator."""
     return tracers.traced_below_autocast() or tensors.in_func_transform()
+
+
+def _is_real() -> bool:
+    """Whether a call that is made now computes values."""
+    return not (_is_traced() or exports.is_tracing() or tensors.is_faking() or switches.is_recording())
 
 
 # A cached graph. Entering the whole policy takes longer than a small model does, and a graph needs none of it.

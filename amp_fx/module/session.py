@@ -21,7 +21,7 @@ from amp_fx.module.models import Function, modules_named_by
 from amp_fx.passes.lower import Lowered
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
-from amp_fx.policy import selection
+from amp_fx.policy import Policy, selection
 from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager, subgraphs, widening, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
@@ -38,6 +38,8 @@ if TYPE_CHECKING:  # these load Dynamo
 
 Block = AbstractContextManager[object]
 Dtypes = list[torch.dtype] | None
+# Makes a call, given the path of its module, the name of its method, its arguments, any compiler, and the call itself.
+Observer = Callable[[str, str, Batch, object, Callable[[], object]], object]
 
 _numbers = itertools.count(1)
 _NO_BLOCK = contextlib.nullcontext()
@@ -90,6 +92,7 @@ class Session:
         self.uses_onednn = bool(torch.backends.mkldnn.enabled)
         self.is_applied = False  # if so, the modules have their wrappers and regions for good
         self.compiler: object = None  # that of `mixed.compile()`
+        self.observer: Observer | None = None  # that of `watch`, which no copy inherits
         self.edit: View | None = None
         self.exporting: Exporting | None = None
         self.seen: dict[str, Seen] = {}  # by the path of the module
@@ -128,6 +131,17 @@ class Session:
         made.family, made.seen, made.edit = self.family, dict(self.seen), self.edit and self.edit.copy()
         return made
 
+    def adopt(self, policy: Policy) -> None:
+        """Follow other overrides from now on."""
+        self.settings = self.settings.with_policy(policy)
+        self.spare_call = OnePerThread(functools.partial(Call, self.settings.rulebook, self.key))
+        self.guard_keys = {}
+        self.forget_graphs()
+        self.follow_modules()
+        eager.watch(self.settings.rulebook, every_rule=False)
+        if self.is_applied:
+            wrappers.owner_of(self.model).select_again()
+
     # The model
 
     def follow_modules(self, *, has_changed: bool = True) -> None:
@@ -138,8 +152,8 @@ class Session:
         self._paths = {id(module): path for path, module in reversed(named.items())}
         self.may_be_compiled = [model, *modules.compiled_in(model)]  # `generate` compiles the model for a static cache
         self.real_regions = {path: region for path, region in self.regions.items() if path in named}
-        overridden = (named[path] for path, region in self.real_regions.items() if region.widens_inputs)
-        self._widened = list(dict.fromkeys(inner for module in overridden for inner in module.modules()))
+        overridden = [named[path] for path, region in self.real_regions.items() if region.widens_inputs]
+        self._widened = widening.members(model, overridden)
         self.has_lowered_modules = any(region.enabled for region in self.regions.values())
         is_watched = any(override.selects_modules for override in self.settings.rulebook.policy.overrides)
         self._children = [vars(module)[modules.CHILDREN] for module in model.modules()] if is_watched else []

@@ -2,6 +2,7 @@
 
 from amp_fx.numerics.compare import compare
 from amp_fx.numerics.comparison import Comparison
-from amp_fx.numerics.tune import TuneError, tune
+from amp_fx.numerics.search import TuneError
+from amp_fx.numerics.tune import tune
 
 __all__ = ["Comparison", "TuneError", "compare", "tune"]

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from amp_fx.compat import tensors
+from amp_fx.compat import modules, tensors
 from amp_fx.module import away
 from amp_fx.module.mixed import MixedModule, module_for, session_of
 from amp_fx.module.models import Model, as_module
 from amp_fx.numerics import boundaries, samples
 from amp_fx.numerics.comparison import Comparison
-from amp_fx.numerics.findings import BUFFER, GRADIENT, INPUT, MODULE, MODULE_GRADIENT, OUTPUT, Failure, Findings
+from amp_fx.numerics.findings import BUFFER, GRADIENT, INPUT, LOSS, MODULE, MODULE_GRADIENT, OUTPUT, Failure, Findings
 from amp_fx.numerics.samples import LossFunction, Sample
 from amp_fx.numerics.sandbox import Outcome, Sandbox, Way, has_nan
 from amp_fx.numerics.statistics import Measure
@@ -62,6 +62,8 @@ def compare(
             comparer = comparer or _Comparer(model, mixed, loss_fn, sample)
             comparer.add(sample)
     assert comparer is not None
+    for name in comparer.singles.collapses():
+        comparer.found.measures[OUTPUT, name].is_collapsed = True
     if not comparer.ran_low:
         source.warn(
             "Nothing ran in low precision, so this compares fp32 with itself. "
@@ -92,7 +94,8 @@ class _Comparer:
         self._mixed = module_for(self._session, like=mixed)
         own_table = default_policy(original.settings.device, quiet=True)
         self._autocast = original.succeeded_by(self._plain.model, settings.with_policy(own_table))
-        self.ran_low = False
+        self.ran_low, self.singles = False, distances.SingleScores()
+        self.found.own_faults += [f"the buffer {name} is not finite to begin with" for name in _spoilt_buffers(root)]
         if loss_fn is not None:
             self.found.stuck_weights = _stuck_weights(root)
 
@@ -126,6 +129,9 @@ class _Comparer:
                 self._add(kind, name, actual[name], wanted[name])
         self.found.batch_errors.append(distances.worst_error(ours.outputs, fp32.outputs))
         self._add_integers(ours, fp32)
+        self.singles.add(ours.outputs, fp32.outputs)
+        if ours.loss is not None and fp32.loss is not None and ours.users_scale == 1 and not has_nan(ours.outputs):
+            self.found.loses_loss |= bool(fp32.loss.isfinite() & ~ours.loss.isfinite())
         self.ran_low |= not trees.same_bits(ours.outputs, fp32.outputs)
 
     def _attempt(self, run: Callable[..., Outcome], sample: Sample, *arguments: object) -> Outcome | Failure:
@@ -137,13 +143,15 @@ class _Comparer:
             paths = {id(module): path for path, module in self._ours.model.named_modules()}
             owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
             module = next((paths[owner] for owner in reversed(owners) if owner in paths), "")
+            if any(frame.f_code is samples.loss_of.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+                module = module or LOSS
             line = source.of_stack(traceback.extract_tb(error.__traceback__))
             return Failure(str(sample), module, first_line(error), str(line))
 
     def _note_own_faults(self, sample: Sample, fp32: Outcome) -> None:
         arguments = sample.parts.arguments
         is_given = has_nan(trees.named((arguments.args, arguments.kwargs, sample.parts.labels)))
-        if is_given or has_nan(fp32.tensors):
+        if is_given or has_nan(fp32.tensors | trees.named(fp32.loss)):
             cause = "holds NaN or inf" if is_given else "gives NaN or inf in float32 too"
             self.found.own_faults.append(f"{sample} {cause}")
             source.warn(f"The fp32 run itself gives NaN for {sample}, or is given it. Those values are not measured.")
@@ -199,6 +207,17 @@ class _Comparer:
                 self.found.converted_error = max(self.found.converted_error or 0.0, error)
             else:
                 self._converted = self.found.converted_error = None
+
+
+def _spoilt_buffers(model: nn.Module) -> list[str]:
+    """An infinity may be meant, as a mask or as the start of a running minimum, but not in a norm."""
+    return [
+        name
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(path, recurse=False)
+        if tensors.has_plain_memory(buffer)
+        and (buffer.isnan().any() or (isinstance(module, modules.NORM) and buffer.isinf().any()))
+    ]
 
 
 def _stuck_weights(model: nn.Module) -> dict[torch.dtype, float]:

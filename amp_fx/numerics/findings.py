@@ -10,6 +10,7 @@ from amp_fx.numerics.statistics import Measure
 
 OUTPUT, MODULE, BUFFER, GRADIENT, MODULE_GRADIENT = "output", "module", "buffer", "gradient", "module gradient"
 INPUT = "input"  # of a module, which tells what that module has added
+LOSS = "the loss"  # as the module of a failure
 _LARGEST_SCALE = 2.0**24
 
 
@@ -40,6 +41,7 @@ class Findings:
     changed_integers: int = 0
     failure: Failure | None = None
     own_faults: list[str] = field(default_factory=list)  # those that float32 has too
+    loses_loss: bool = False  # the outputs are finite, and the loss is so only in float32
     gradient_peak: float = 0.0  # of all that pass between two operators in float16
     settled_scale: float | None = None  # where a scaler would bring the user's loss scale down to
     stuck_weights: dict[torch.dtype, float] = field(default_factory=dict)

@@ -156,7 +156,8 @@ class _RangeWatch(tensors.TorchDispatchMode):
 
     @property
     def _bound(self) -> str:
-        return f"; with headroom, {dtype_name(self._low)} allows {self._limit:.3g}"
+        headroom = "with headroom, " * (self._limit < torch.finfo(self._low).max)
+        return f"; {headroom}{dtype_name(self._low)} allows {self._limit:.3g}"
 
     def __torch_dispatch__(
         self, op: Op, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None

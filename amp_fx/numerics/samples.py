@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from amp_fx.compat import modules
+from amp_fx.module.session import Session
 from amp_fx.support import trees
 from amp_fx.support.batches import Batch, FileBatch, clone
 from amp_fx.support.errors import ArgumentError
@@ -52,9 +53,16 @@ class Sample:
         args, kwargs, given, labels = trees.map_tensors((arguments.args, arguments.kwargs, *rest), copied)
         return Parts(Batch(args, kwargs), given, labels)  # type: ignore[arg-type]
 
-    def entry(self, model: nn.Module) -> Callable[..., object] | None:
-        """Get `model` ready for this sample. Returns what to call, if that is not the usual thing."""
-        return None
+    def called(self, session: Session, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Call the model of a session that is running."""
+        return session.target(*args, **kwargs)
+
+    @property
+    def hint(self) -> str:
+        """For an error, if labels may have been taken for arguments."""
+        arguments = self.parts.arguments
+        has_parts = len(arguments.args) > 1 or any(isinstance(given, Mapping) for given in arguments.args)
+        return "\nIf it holds labels, pass the model's arguments apart from them, as in ((x,), labels)." * has_parts
 
     def __str__(self) -> str:
         return str(self.parts.given.path) if isinstance(self.parts.given, FileBatch) else f"batch {self.number}"
@@ -129,6 +137,8 @@ def loss_of(loss_fn: LossFunction, result: object, parts: Parts) -> Tensor:
     _, *wanted = required_names(loss_fn) or ["result"]
     if not wanted:
         return loss_fn(result)
+    if len(wanted) == 1 < len(parts.labels) and _LABEL_NAME.search(wanted[0]) and isinstance(parts.given, tuple | list):
+        return loss_fn(result, parts.labels[0])  # the others may be names or indices
     if len(wanted) != len(parts.labels):
         return loss_fn(result, *parts.given) if len(wanted) > 1 else loss_fn(result, parts.given)  # type: ignore[misc]
     if len(wanted) == 1 and not _LABEL_NAME.search(wanted[0]):

@@ -1,6 +1,7 @@
 """A copy of a model on which steps can be repeated: each starts from the same state and the same seed."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from amp_fx.compat import modules, simulation, tensors
+from amp_fx.compat import modules, simulation, tensors, training
 from amp_fx.compat.state import State
 from amp_fx.module.models import OwningFunction, modules_named_by, with_own_modules
 from amp_fx.module.session import Session
@@ -17,7 +18,7 @@ from amp_fx.numerics import boundaries, samples
 from amp_fx.numerics.samples import LossFunction, Parts, Sample
 from amp_fx.policy.policy import without_overrides
 from amp_fx.policy.settings import Options, settings_for
-from amp_fx.support import copies, snapshots, trees
+from amp_fx.support import copies, snapshots, substitution, trees
 from amp_fx.support.batches import FileBatch
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
@@ -45,6 +46,7 @@ class Outcome:
     outputs: dict[str, Tensor]
     buffers: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
+    loss: Tensor | None = None
     users_scale: float = 1.0  # the power of two that the user's loss is multiplied by
     scale: float = 1.0  # ours, on top of that
 
@@ -68,7 +70,7 @@ class Sandbox:
     ) -> None:
         if any(map(nn.parameter.is_lazy, original.parameters())):
             raise ArgumentError("model has lazy parameters that have no values yet. Call it once first.")
-        self.method, self._loss_fn, self._dtype = method, loss_fn, dtype
+        self.method, self._loss_fn, self._dtype, self._shares_weights = method, loss_fn, dtype, shares_weights
         self.needs_grad = loss_fn is not None
         # Unless its weights have to be converted, a function is not copied, and neither are the modules that it names.
         self._original = original if dtype is None else with_own_modules(original, in_any_mode=True)
@@ -79,8 +81,6 @@ class Sandbox:
                 self._original,
                 convert=lambda tensor: self._converted(tensor, copy=not shares_weights or tensor.dim() < 2),
             )
-        if dtype == torch.float32:
-            copies.widen_dtype_arguments(self.model)
         boundaries.mark_in(self.model)
         originals = {name: holder[key] for name, holder, key in modules.tensor_slots(self._original)}
         self._restored = [(holder[key], originals[name]) for name, holder, key in modules.tensor_slots(self.model)]
@@ -97,7 +97,13 @@ class Sandbox:
         held = (holder[key] for root in self._roots.values() for _, holder, key in modules.tensor_slots(root))
         if not any(tensor.dtype in LOW_DTYPES for tensor in held):
             return self
-        return Sandbox(self._original, self.method, self._loss_fn, torch.float32)
+        return Sandbox(self._original, self.method, self._loss_fn, torch.float32, shares_weights=self._shares_weights)
+
+    def without_loss(self) -> "Sandbox":
+        """The same model, for forward passes alone."""
+        made = copy.copy(self)
+        made._loss_fn, made.needs_grad = None, False
+        return made
 
     def run(self, sample: Sample, way: Way, buffers: Collection[str] = ()) -> Outcome:
         """Call the model, and go backward if there is a loss. The `buffers` are reported even if they stay the same."""
@@ -122,7 +128,7 @@ class Sandbox:
                 self.needs_grad = True
                 return self.run_fp32(sample, way)
             where = "" if isinstance(sample.parts.given, FileBatch) else f"{sample.argument}: "
-            raise ArgumentError(f"{where}{sample} does not fit the model. {first_line(error)}") from error
+            raise ArgumentError(f"{where}{sample} does not fit the model. {first_line(error)}{sample.hint}") from error
         if not outcome.outputs:
             raise ArgumentError(
                 f"model returns a {type(outcome.result).__name__}, in which no tensor can be found to measure. "
@@ -137,21 +143,25 @@ class Sandbox:
 
     def _run(self, sample: Sample, way: Way, buffers: Collection[str], convert: Callable[[Tensor], Tensor]) -> Outcome:
         with self.restoring(sample.number), torch.inference_mode(False), State.current().off().installed():
-            parts, entry = sample.fresh(convert), sample.entry(self.model)
-            with torch.set_grad_enabled(self.needs_grad):
-                result = self._call(way, entry, parts)
+            parts = sample.fresh(convert)
+            is_widened = self._dtype == torch.float32
+            with (
+                torch.set_grad_enabled(self.needs_grad),
+                substitution.AllInFloat32() if is_widened else contextlib.nullcontext(),
+            ):
+                result = self._call(way, sample, parts)
                 outputs = {name: tensor.detach().clone() for name, tensor in trees.named(result).items()}
                 outcome = Outcome(result, outputs, self._written(buffers))
                 return outcome if self._loss_fn is None else self._with_gradients(outcome, parts, way)
 
-    def _call(self, way: Way, entry: Callable[..., object] | None, parts: Parts) -> object:
+    def _call(self, way: Way, sample: Sample, parts: Parts) -> object:
         session, args, kwargs = way.session, parts.arguments.args, parts.arguments.kwargs
         if session is None:
             with self._uncast.running(), simulation.without_regions(), way.watching():
-                return (entry or self._uncast.target)(*args, **kwargs)
+                return sample.called(self._uncast, args, kwargs)
         if way.module is None:
             with session.running(previewing=True), way.watching():
-                return (entry or session.target)(*args, **kwargs)
+                return sample.called(session, args, kwargs)
         with session.settings.block(previewing=True) if session.settings.enabled is None else contextlib.nullcontext():
             return way.module(*args, **kwargs)
 
@@ -165,8 +175,9 @@ class Sandbox:
         }
 
     def _with_gradients(self, outcome: Outcome, parts: Parts, way: Way) -> Outcome:
-        loss = self._loss(outcome.result, parts, way.session)
-        factor = tensors.constant_factor(loss)
+        with substitution.OfCopy({id(original): tensor for tensor, original in self._restored}):  # as for weight decay
+            loss = self._loss(outcome.result, parts, way.session)
+        factor = training.Factors.of(loss).product()
         named: dict[str, Tensor] = {
             name: parameter for prefix, root in self._roots.items() for name, parameter in root.named_parameters(prefix)
         }
@@ -183,9 +194,11 @@ class Sandbox:
         finally:
             for leaf, gradient in before.items():
                 leaf.grad = gradient
-        gradients = found if way.scale == 1 else {name: given.float() / way.scale for name, given in found.items()}
+        gradients = found if way.scale in (0, 1) else {name: given.float() / way.scale for name, given in found.items()}
         is_scale = factor > 1 and math.frexp(factor)[0] == 0.5
-        return replace(outcome, gradients=gradients, users_scale=factor if is_scale else 1.0, scale=way.scale)
+        return replace(
+            outcome, loss=loss.detach(), gradients=gradients, users_scale=factor if is_scale else 1.0, scale=way.scale
+        )
 
     def _loss(self, result: object, parts: Parts, session: Session | None) -> Tensor:
         """As in training: inside the autocast block, and outside the policy's overrides."""

@@ -60,7 +60,7 @@ class Trials:
         """How far `policy` is from fp32."""
         session = self._session(policy)
         takes_results = self._validate_fn is not None and len(required_names(self._validate_fn)) >= 2
-        score = Score(0.0, worst=self._samples[0])
+        score, singles = Score(0.0, worst=self._samples[0]), distances.SingleScores()
         for sample in self._samples:
             reference = self._reference(sample)
             try:
@@ -70,10 +70,12 @@ class Trials:
                 return Score(math.inf, False, sample)
             if (error_found := _error(outcome, reference)) > score.error:
                 score = replace(score, error=error_found, worst=sample)
+            singles.add(outcome.outputs, reference.outputs)
             if math.isinf(error_found):
                 return replace(score, is_valid=False)
             if validate and takes_results and not self._validates(reference.result, outcome.result):
                 score = replace(score, is_valid=False)
+        score = replace(score, error=max(score.error, 0, *singles.collapses().values()))
         if validate and self._validate_fn is not None and not takes_results:
             with self._sandbox.restoring():
                 score = replace(score, is_valid=self._validates(MixedModule(session)))

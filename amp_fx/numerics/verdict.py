@@ -3,7 +3,9 @@
 import enum
 from collections.abc import Iterator
 
-from amp_fx.numerics.findings import BUFFER, GRADIENT, MODULE, MODULE_GRADIENT, OUTPUT, Findings
+import torch
+
+from amp_fx.numerics.findings import BUFFER, GRADIENT, LOSS, MODULE, MODULE_GRADIENT, OUTPUT, Findings
 from amp_fx.numerics.statistics import overall_error
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.distances import BUFFER_ALLOWANCE, default_rtol
@@ -14,6 +16,8 @@ class _Remedy(enum.Enum):
     TUNE = enum.auto()
     SCALE = enum.auto()
     WIDE_WEIGHTS = enum.auto()
+    WIDE_BUFFER = enum.auto()
+    WIDE_LOSS = enum.auto()
 
 
 def lines(found: Findings, mend: str | None) -> list[str]:
@@ -58,7 +62,12 @@ def _faults(found: Findings) -> Iterator[tuple[str, _Remedy]]:
         yield f"Whatever the precision, {found.own_faults[0]}{more}. Those values are not measured.", _Remedy.DATA
     if (failure := found.failure) is not None:
         where = f"{_place(failure.module)}{failure.source and f' ({failure.source})'}"
-        yield f"In {low}, {failure.batch} raises in {where}: {failure.message.rstrip('.')}.", _Remedy.TUNE
+        yield (
+            f"In {low}, {failure.batch} raises in {where}: {failure.message.rstrip('.')}.",
+            _Remedy.WIDE_LOSS if failure.module == LOSS else _Remedy.TUNE,
+        )
+    if found.loses_loss:
+        yield f"The outputs are finite, but in {low} the loss is not.", _Remedy.WIDE_LOSS
     for what, direction, kinds in (
         ("inf or NaN", "forward", (OUTPUT, MODULE)),
         ("inf or NaN gradient", "backward", (GRADIENT, MODULE_GRADIENT)),
@@ -70,7 +79,8 @@ def _faults(found: Findings) -> Iterator[tuple[str, _Remedy]]:
     for name, buffer in list(found.of_kind(BUFFER).items()):
         if buffer.error > BUFFER_ALLOWANCE * default_rtol(found.dtype):
             state = "is inf or NaN" if buffer.non_finite else f"has an error of {buffer.error:.2g}"
-            yield f"After a call, the buffer {name} {state}.", _Remedy.TUNE
+            is_too_narrow = buffer.dtype == "float16" and buffer.peak > torch.finfo(torch.float16).max
+            yield f"After a call, the buffer {name} {state}.", _Remedy.WIDE_BUFFER if is_too_narrow else _Remedy.TUNE
             break
     for name, output in found.of_kind(OUTPUT).items():
         if output.is_collapsed:
@@ -92,6 +102,12 @@ def _advice(found: Findings, remedies: set[_Remedy], mend: str | None) -> Iterat
         yield "No policy mends that: check the data and the model."
     if _Remedy.WIDE_WEIGHTS in remedies:
         yield "To train them, keep them in float32, as model.float() does. The products still run in 16 bits."
+    if _Remedy.WIDE_LOSS in remedies:
+        yield "No policy reaches the loss. Compute it outside autocast, from outputs in float32."
+        return
+    if _Remedy.WIDE_BUFFER in remedies:
+        yield "That buffer is itself float16, which no policy mends. Call float() on the module that holds it."
+        return
     if not (found.of_kind(OUTPUT) or found.failure):
         yield "To measure the error or to tune, let the model return its scores or logits."
         return

@@ -210,7 +210,10 @@ class _OperatorLog(tensors.TorchDispatchMode):
             if argument.alias_info and argument.alias_info.is_write
         ]
         self.written.update(map(tensors.storage_id, tensors.tensors_in([mutated, invocation.updated_statistics()])))
-        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
+        is_idle = "dropout_p" in dispatcher.argument_names(op) and not named.get("dropout_p")
+        self.is_random |= (
+            torch.Tag.nondeterministic_seeded in op.tags and not is_idle and named.get("train") is not False
+        )
         self.pure &= op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
         if op is graphs.TO_COPY:
             self.copies.append((args[0], result))

@@ -66,8 +66,7 @@ class Policy:
             ops: names, aten overloads or packets, and torch functions.
             reason: kept in files, and shown in reports.
         """
-        added = Override.of(rule, modules, ops, reason)
-        return Policy(replace(self._document, overrides=(*self.overrides, added)))
+        return with_overrides(self, Override.of(rule, modules, ops, reason))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `Policy.load` reads back as an equal policy."""
@@ -108,6 +107,11 @@ PolicySource = str | os.PathLike[str] | Policy
 def document_of(policy: Policy) -> Document:
     """The contents of `policy`, for the rest of amp_fx."""
     return policy._document
+
+
+def with_overrides(policy: Policy, *added: Override) -> Policy:
+    """`policy`, and then these."""
+    return Policy(replace(policy._document, overrides=(*policy.overrides, *added)))
 
 
 def without_overrides(policy: Policy) -> Policy:

@@ -212,6 +212,14 @@ def _strip(attributes: dict[str, object]) -> dict[str, object]:
     return attributes
 
 
+def attributes_beneath(module: nn.Module) -> dict[str, Any]:
+    """The attributes of `module` without our wrappers, and without whatever has been put over those."""
+    attributes = dict(vars(module))
+    if (link := attributes.get(LINK)) is not None:
+        attributes |= {name: ours for name, (_, ours) in link.replaced.items()}
+    return _strip(attributes)
+
+
 def _is_same_method(found: object, ours: object) -> bool:
     """A framework that takes its wrapper off may bind the method again."""
     while isinstance(found, types.MethodType) and found is not ours and found != ours:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from amp_fx.compat import graphs, modules, tensors
+from amp_fx.compat import modules, tensors
 from amp_fx.support.devices import LOW_DTYPES
 from amp_fx.support.errors import AmpFxError, first_line
 from amp_fx.support.threads import PerThread
@@ -62,21 +62,6 @@ def scratch(module: nn.Module, shares_weights: bool = True) -> nn.Module:
 def in_float32(tensor: Tensor) -> Tensor:
     """`tensor`, widened if it has 16 bits. One that requires grad gives a leaf that does."""
     return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in LOW_DTYPES else tensor
-
-
-def widen_dtype_arguments(model: nn.Module) -> None:
-    """An exported program has the dtypes of its weights written into its graph."""
-
-    def wide(argument: fx.node.Argument) -> fx.node.Argument:
-        return torch.float32 if isinstance(argument, torch.dtype) and argument in LOW_DTYPES else argument
-
-    for module in filter(graphs.has_own_graph, model.modules()):
-        for node in module.graph.nodes:
-            node.args, node.kwargs = (
-                tuple(map(wide, node.args)),
-                {key: wide(given) for key, given in node.kwargs.items()},
-            )
-        module.recompile()
 
 
 def _uncopyable(value: object, memo: dict[int, object]) -> list[object]:

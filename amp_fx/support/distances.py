@@ -8,6 +8,8 @@ from torch import Tensor
 from amp_fx.compat import tensors
 
 _MOST_LOST = 0.3
+_FEW = 4  # values, among which no collapse shows
+_MOST_ROWS = 256
 BUFFER_ALLOWANCE = 10  # times the error of an output. A running mean may be near zero
 
 
@@ -56,10 +58,11 @@ def collapse(actual: Tensor, expected: Tensor) -> float:
     Scores that are large and close can all round to one number, at a small relative error.
     """
     rows = [tensor.detach().squeeze().float() for tensor in (actual, expected)]
+    rows = [row.mT if row.dim() > 1 and row.shape[-1] < _FEW else row for row in rows]  # such as two logits
     if (
         actual.shape != expected.shape
         or rows[0].dim() == 0
-        or rows[0].shape[-1] < 4
+        or rows[0].shape[-1] < _FEW
         or not bool(ordinary(rows[1]).all())
     ):
         return 0.0
@@ -69,6 +72,32 @@ def collapse(actual: Tensor, expected: Tensor) -> float:
     distinct = [int(tensor.sort().values.diff().count_nonzero()) for tensor in rows]
     is_noise = wanted.abs().max() <= rows[1].abs().max() * 1e-6  # float32's own
     return lost if distinct[0] < distinct[1] / 2 and not is_noise else 0.0
+
+
+class SingleScores:
+    """Outputs of so few values that only several batches together show a collapse."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, int], list[Tensor]] = {}
+
+    def add(self, actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+        """Take in one batch."""
+        for name, wanted in expected.items():
+            if (
+                wanted.is_floating_point()
+                and 0 < wanted.numel() < _FEW
+                and name in actual
+                and actual[name].shape == wanted.shape
+            ):
+                rows = self._rows.setdefault((name, wanted.numel()), [])
+                rows += [torch.stack([actual[name].float().flatten(), wanted.float().flatten()])] * (
+                    len(rows) < _MOST_ROWS
+                )
+
+    def collapses(self) -> dict[str, float]:
+        """The `collapse` of each output that has one."""
+        found = {name: collapse(*torch.stack(rows, 1)) for (name, _), rows in self._rows.items()}
+        return {name: lost for name, lost in found.items() if lost}
 
 
 def has_vanished(actual: Tensor, expected: Tensor) -> bool:

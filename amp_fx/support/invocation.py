@@ -74,6 +74,10 @@ def count_flops(totals: dict[torch.dtype, int], invocation: Invocation, result: 
     elif name in ("aten.mkldnn_rnn_layer", "aten._cudnn_rnn"):
         matrices = [weight for weight in (args[1:3] if "mkldnn" in name else args[1]) if weight.dim() == 2]
         work = 2 * args[0].shape[:-1].numel() * sum(weight.numel() for weight in matrices)
+    elif name == "aten._trilinear" and isinstance(result, Tensor):  # of a bilinear layer
+        work = 2 * result.shape[:-1].numel() * args[1].numel()
+    elif name in ("aten._euclidean_dist", "aten._cdist_forward") and isinstance(result, Tensor):
+        work = 2 * result.numel() * args[0].shape[-1]
     elif name in ("aten.dot", "aten.mv", "aten.addmv"):
         work = 2 * args[-2].numel()
     else:

@@ -1,10 +1,12 @@
 """Random numbers for a run that the user has not asked for. It draws none of the user's, in this thread or another."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from amp_fx.compat import dispatcher, tensors
@@ -39,6 +41,40 @@ def borrowed(seed: int) -> Iterator[None]:
     finally:
         for index, state in enumerate(states):
             module.set_rng_state(state, index)  # type: ignore[union-attr]
+
+
+class States(NamedTuple):
+    """Those of the generators that a model may draw from."""
+
+    cpu: torch.Tensor
+    accelerator: torch.Tensor | None
+    python: tuple[Any, ...]
+    numpy: Any
+
+    @staticmethod
+    def current() -> "States":
+        """As they are now. No device is waited for."""
+        module = _started_accelerator()
+        accelerator = None if module is None else module.get_rng_state()
+        return States(torch.get_rng_state(), accelerator, random.getstate(), numpy.random.get_state(legacy=False))
+
+    @contextlib.contextmanager
+    def of_python(self) -> Iterator[None]:
+        """A block in which Python's and NumPy's generators start from here."""
+        outer = States.current()
+        try:
+            random.setstate(self.python)
+            numpy.random.set_state(self.numpy)
+            yield
+        finally:
+            random.setstate(outer.python)
+            numpy.random.set_state(outer.numpy)
+
+    def set_for_torch(self) -> None:
+        """Inside `private` and `borrowed`, draw again what was drawn from here."""
+        torch.set_rng_state(self.cpu)
+        if self.accelerator is not None and (module := _started_accelerator()) is not None:
+            module.set_rng_state(self.accelerator)
 
 
 def _started_accelerator() -> ModuleType | None:

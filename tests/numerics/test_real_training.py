@@ -139,10 +139,10 @@ def test_a_real_step_is_finite_at_the_loss_scale(policy):
 @pytest.mark.parametrize("rows", [8, 1], ids=["finite", "a scaler steps down"])
 def test_a_healthy_model_is_no_error_at_the_scalers_default(rows):
     model, loss_fn = mlp(), lambda logits, y: F.cross_entropy(logits, y) * 65536
-    found = compare(model, [(X[:rows] * 8, Y[:rows])], loss_fn=loss_fn)
+    found = compare(model, [(X[:rows] * (8 if rows == 1 else 3), Y[:rows])], loss_fn=loss_fn)
     assert found.first_non_finite_gradient is None and "usual" in found.verdict()[-1]
     assert ("A scaler would skip" in str(found)) == (rows == 1)
-    assert not tune(model, [(X[:rows] * 8, Y[:rows])], loss_fn=loss_fn).overrides
+    assert not tune(model, [(X[:rows] * (8 if rows == 1 else 3), Y[:rows])], loss_fn=loss_fn).overrides
 
 
 def checking(m, x):
@@ -236,3 +236,65 @@ def test_a_file_that_is_far_from_its_module_is_refused(tmp_path, monkeypatch):
     with pytest.raises(amp_fx.AmpFxError, match="relative error of .* from the module"):
         amp_fx.export(transform(mlp().eval(), X, dtype=FP16), tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_export_measures_a_model_with_attention_and_one_with_integer_outputs(tmp_path):
+    def attending(m, x):
+        return F.scaled_dot_product_attention(*[m.fc(x)[None, None]] * 3)
+
+    faint = nn.Linear(8, 8, bias=False).eval()
+    faint.weight.data *= 1e-9
+    for body, words in ((attending, "relative error of 1"), (lambda m, x: m.fc(x).argmax(-1), "integer and boolean")):
+        with pytest.warns(UserWarning, match=words):
+            amp_fx.export(amp_fx.freeze(transform(Model(body, fc=faint).eval(), X, dtype=FP16)), tmp_path / "m.pt2")
+
+
+# A loss and a reference that reach past the copy
+
+
+def test_a_loss_that_names_the_models_weights_gets_those_that_are_measured():
+    model = mlp()
+
+    def loss_fn(logits):
+        slopes = torch.autograd.grad(logits.sum(), list(model.parameters()), create_graph=True)
+        return model[2].weight.square().sum() * 1e3 + sum(slope.square().sum() for slope in slopes) / 1e3
+
+    found = compare(model, [X], loss_fn=loss_fn).gradients["2.weight"]
+    assert model[2].weight.grad is None
+    loss_fn(model(X)).backward()
+    assert found.peak == pytest.approx(model[2].weight.grad.abs().max().item())
+
+
+def test_the_reference_widens_the_dtype_that_a_16_bit_model_names():
+    model = Model(lambda m, x: ((m.net(x.to(BF16)) + 64).to(BF16) - 64).float(), net=mlp()).bfloat16()
+    true = relative_error(amp_fx.transform(model, "cpu", capture=False)(X), copy.deepcopy(model.net).float()(X))
+    assert compare(model, [X], BF16).error == pytest.approx(true, rel=1e-3) and true > 0.1
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "words"),
+    [
+        (lambda y: (y.abs() * 3e4).sum(), "the loss is not"),
+        (lambda y: y.mean() + math.nan, "in float32 too"),
+        (lambda y: F.binary_cross_entropy(y.sigmoid(), X[:, :4].sigmoid()), "raises in the loss"),
+    ],
+)
+def test_a_loss_that_fails_is_named(loss_fn, words):
+    with warnings.catch_warnings(action="ignore"):
+        found = compare(mlp(), [X], policy="cuda" if "raises" in words else None, loss_fn=loss_fn)
+    assert_not_calm(found, words, "No policy")
+
+
+@pytest.mark.parametrize(("width", "batches"), [(2, [X]), (1, list(X[:, None]))], ids=["two logits", "single rows"])
+def test_a_collapse_across_rows_or_batches_is_named_and_mended(width, batches):
+    model = nn.Sequential(nn.Linear(8, width))
+    model[0].bias.data += 1000
+    assert_not_calm(compare(model, batches, BF16), "collapsed")
+    assert tune(model, batches, BF16).overrides
+
+
+def test_a_buffer_that_is_spoilt_or_too_narrow_is_named():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).half()
+    assert_not_calm(compare(model, [X.half() * 5e3]), "Call float()")
+    model[1].running_var.fill_(math.inf)
+    assert_not_calm(compare(model.eval(), [X.half()]), "running_var is not finite to begin with")

@@ -73,3 +73,13 @@ def test_another_thread_reads_the_weights_as_they_are():
     model = Model(lambda m, x: m.part(x), part=Model(body, fc=nn.Linear(8, 8))).bfloat16()
     WAYS["no graph"](model, BF16)(torch.randn(4, 8).bfloat16())
     assert seen == [BF16, FP32]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(8), nn.BatchNorm1d(8), nn.GroupNorm(2, 8)], ids=["layer", "batch", "group"]
+)
+def test_a_16_bit_norm_after_it_takes_its_result(norm, way):
+    model = Model(lambda m, x: m.norm(m.part(x)), part=nn.Linear(8, 8), norm=copy.deepcopy(norm)).bfloat16()
+    x, wide = torch.randn(4, 8).bfloat16(), copy.deepcopy(model).float()
+    assert_same(WAYS[way](model, BF16)(x), wide(x.float()))
