@@ -10,6 +10,7 @@ from amp_fx.report import Report, explain
 from amp_fx.support.errors import AmpFxError
 from amp_fx.to_graph import to_graph
 from amp_fx.transform import transform
+from amp_fx.watch import Watcher, watch
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,7 @@ __all__ = [
     "Policy",
     "Report",
     "TuneError",
+    "Watcher",
     "apply",
     "autocast",
     "compare",
@@ -29,4 +31,5 @@ __all__ = [
     "to_graph",
     "transform",
     "tune",
+    "watch",
 ]
