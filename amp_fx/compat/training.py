@@ -13,17 +13,29 @@ from amp_fx.compat.patching import patch
 
 _C: Any = torch._C
 
-# Takes the pass to run, the tensors that it starts from, and whether it adds to `grad`, as `backward` does.
-AroundBackward = Callable[[Callable[[], object], list[Tensor], bool], object]
+
+class Pass(NamedTuple):
+    """One call of `backward` or of `grad`."""
+
+    run: Callable[[], Any]
+    roots: list[Tensor]
+    accumulates: bool  # in `grad`, as `backward` does
+    gives_weights: bool  # it returns the gradients of parameters, and records nothing
 
 
 @patch("torch.autograd:_engine_run_backward")
-def each_backward(run: Callable[..., object], around: AroundBackward) -> Callable[..., object]:
+def each_backward(run: Callable[..., object], around: Callable[[Pass], object]) -> Callable[..., object]:
     """No hook is told where a backward pass starts, and none runs after those of DDP and FSDP."""
 
-    def run_backward(roots: Sequence[object], *args: object, **kwargs: object) -> object:
+    def run_backward(roots: Sequence[object], *args: Any, **kwargs: Any) -> object:
+        named = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args, strict=False)) | kwargs
+        gives_weights = not named.get("create_graph") and any(
+            isinstance(given, nn.Parameter) for given in named.get("inputs", ())
+        )
         given = [root for root in roots if isinstance(root, Tensor)]
-        return around(lambda: run(roots, *args, **kwargs), given, bool(kwargs.get("accumulate_grad")))
+        return around(
+            Pass(lambda: run(roots, *args, **kwargs), given, bool(named.get("accumulate_grad")), gives_weights)
+        )
 
     return dispatcher.untraced(run_backward, callees=False)
 
@@ -43,7 +55,15 @@ class Factors(NamedTuple):
             return Factors([])
         operands = zip(("_saved_self", "_saved_other"), (*node.next_functions, (None, 0)), strict=False)
         constants = (getattr(node, name) for name, (source, _) in operands if source is None)
-        return Factors([value for value in constants if not isinstance(value, Tensor) or value.numel() == 1])
+        scalars = [value for value in constants if not isinstance(value, Tensor) or value.numel() == 1]
+        is_number = [
+            isinstance(value, Tensor) and value.is_cpu and value.itemsize == 8 for value in scalars
+        ]  # Python's
+        return Factors([float(value) if plain else value for value, plain in zip(scalars, is_number, strict=True)])
+
+    def are_a_scale(self) -> bool:
+        """Whether a scaler may be behind them: its scale is a tensor, or a power of two."""
+        return any(isinstance(value, Tensor) or (value > 1 and math.frexp(value)[0] == 0.5) for value in self.values)
 
     def product(self) -> float:
         """As one number."""
@@ -67,13 +87,15 @@ def local_values(tensor: Tensor) -> Tensor:
 
 def norms(values: list[Tensor]) -> Sequence[Tensor]:
     """The L2 norm of each, in one kernel where the device has that."""
-    return torch._foreach_norm(values) if values else ()
+    with torch.no_grad():
+        return torch._foreach_norm(values) if values else ()
 
 
 def running_ddp_group() -> "torch.distributed.ProcessGroup | None":
-    """The ranks of the `DistributedDataParallel` whose forward is running."""
-    running = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return None if running is None else running.process_group
+    """The ranks of the DDP whose forward is running, if all of them will get the same gradients from it."""
+    running: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    is_in_step = running is not None and running.require_backward_grad_sync and not running._join_config.enable
+    return running.process_group if is_in_step else None
 
 
 def class_before_sharding(module: nn.Module) -> type[nn.Module]:

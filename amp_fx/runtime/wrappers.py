@@ -188,8 +188,7 @@ def covered_methods(cls: type) -> tuple[str, ...]:
 
 def names_for(module: nn.Module, region: Region | None) -> tuple[str, ...]:
     """The methods to wrap for `region`."""
-    is_whole = region is not None and region.enabled is not None
-    return ("forward", *covered_methods(cast(type, type(module)))) if is_whole else ("forward",)
+    return ("forward",) if region is None else ("forward", *covered_methods(cast(type, type(module))))
 
 
 def can_wrap(module: nn.Module) -> bool:
@@ -355,8 +354,7 @@ def _region(module: nn.Module, link: Link, key: str, name: str) -> Region | None
         return region
     if name == modules.CALL:  # if `forward` has been replaced since it was wrapped
         return None if getattr(module.forward, "enters_region", False) else region
-    is_covered = region.enabled is not None and name in link.covered
-    return region if is_covered and not regions.is_inside(region.override) else None
+    return region if name in link.covered and not regions.is_inside(region.override) else None
 
 
 # A strict `torch.export` allows no graph break, so there the policy is written as autocast blocks.

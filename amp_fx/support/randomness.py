@@ -1,6 +1,7 @@
 """Random numbers for a run that the user has not asked for. It draws none of the user's, in this thread or another."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from types import ModuleType
@@ -48,33 +49,43 @@ class States(NamedTuple):
 
     cpu: torch.Tensor
     accelerator: torch.Tensor | None
-    python: tuple[Any, ...]
-    numpy: Any
+    outside: tuple[Any, Any] | None  # of Python and of NumPy, which take ten times as long to get
 
     @staticmethod
-    def current() -> "States":
+    def current(*, with_outside: bool) -> "States":
         """As they are now. No device is waited for."""
         module = _started_accelerator()
         accelerator = None if module is None else module.get_rng_state()
-        return States(torch.get_rng_state(), accelerator, random.getstate(), numpy.random.get_state(legacy=False))
+        return States(torch.get_rng_state(), accelerator, _outside() if with_outside else None)
+
+    def has_drawn_outside(self) -> bool:
+        """Whether Python's or NumPy's generator has moved on since."""
+        return self.outside is not None and pickle.dumps(self.outside) != pickle.dumps(_outside())
 
     @contextlib.contextmanager
     def of_python(self) -> Iterator[None]:
         """A block in which Python's and NumPy's generators start from here."""
-        outer = States.current()
+        outer = _outside()
         try:
-            random.setstate(self.python)
-            numpy.random.set_state(self.numpy)
+            _set_outside(*self.outside or outer)
             yield
         finally:
-            random.setstate(outer.python)
-            numpy.random.set_state(outer.numpy)
+            _set_outside(*outer)
 
     def set_for_torch(self) -> None:
         """Inside `private` and `borrowed`, draw again what was drawn from here."""
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and (module := _started_accelerator()) is not None:
             module.set_rng_state(self.accelerator)
+
+
+def _outside() -> tuple[Any, Any]:
+    return random.getstate(), numpy.random.get_state(legacy=False)
+
+
+def _set_outside(python: Any, of_numpy: Any) -> None:
+    random.setstate(python)
+    numpy.random.set_state(of_numpy)
 
 
 def _started_accelerator() -> ModuleType | None:

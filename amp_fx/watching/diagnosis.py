@@ -10,7 +10,7 @@ The first of these that holds is the cause:
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from amp_fx.policy.overrides import Override
 from amp_fx.support import distances, trees
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import first_line, pass_on_interrupt
-from amp_fx.watching import replay
+from amp_fx.watching import ranks, replay, state
 from amp_fx.watching.incidents import Cause, Incident
 from amp_fx.watching.recorder import IS_OUTPUT, RecordedCall
 from amp_fx.watching.replay import Replay, Replayed, Weights
@@ -39,17 +39,14 @@ _MOST_TRIALS = 100
 
 @dataclass(frozen=True)
 class Step:
-    """One backward pass that has reached the model."""
+    """One backward pass that has reached the model, or a call whose outputs have got none."""
 
     number: int
     calls: list[RecordedCall]
     losses: list[Tensor]
-    scale: float | None  # the constant that the loss was multiplied by, if any
-
-    @property
-    def has_finite_loss(self) -> bool:
-        """Whether all seemed well until backward."""
-        return all(bool(loss.isfinite().all()) for loss in self.losses)
+    has_finite_loss: bool
+    scale: float | None = None  # that a scaler may have multiplied the loss by
+    groups: "list[torch.distributed.ProcessGroup]" = field(default_factory=list)  # the ranks that act as one in it
 
 
 class Diagnosis(NamedTuple):
@@ -64,9 +61,9 @@ class Diagnosis(NamedTuple):
 def diagnose(session: Session, step: Step) -> Diagnosis:
     """An error in the replay is a finding like any other, since it must not end the training."""
     try:
-        weights = replay.weights_of(session.model)
+        weights, is_among_ranks = replay.weights_of(session.model), ranks.own_rank() is not None and not step.groups
         with replay.apart():
-            return _of_weights(session, step, weights) or _of_calls(session, step, weights)
+            return _of_weights(session, step, weights) or _of_calls(session, step, weights, is_among_ranks)
     except Exception as error:
         pass_on_interrupt(error)
         why = first_line(error.__cause__ or error).rstrip(".")
@@ -102,8 +99,8 @@ def _of_weights(session: Session, step: Step, weights: Weights) -> Diagnosis | N
     return None
 
 
-def _of_calls(session: Session, step: Step, weights: Weights) -> Diagnosis:
-    has_bad_inputs = any(_bad_inputs(session, call) for call in step.calls)
+def _of_calls(session: Session, step: Step, weights: Weights, is_among_ranks: bool) -> Diagnosis:
+    has_bad_inputs = any(_bad_inputs(session, call) for call in step.calls) or not step.losses
     in_backward: Diagnosis | None = None
     for place, call in enumerate(step.calls):
         if call.cotangents or has_bad_inputs:  # else its result has done no harm
@@ -114,17 +111,21 @@ def _of_calls(session: Session, step: Step, weights: Weights) -> Diagnosis:
     if not step.calls:
         evidence = "the gradients are not finite. The step ran inside a method of the model, which cannot be replayed"
     else:
-        evidence = "the gradients are not finite, but they are when the step is replayed"
-    return (
-        _of_loss(step, in_backward) or in_backward or Diagnosis(Incident(step.number, Cause.NOT_REPRODUCED, evidence))
-    )
+        evidence = "the step is not finite, but it is when it is replayed"
+    unknown = Diagnosis(Incident(step.number, Cause.NOT_REPRODUCED, evidence))
+    if step.scale and is_among_ranks:  # another rank's scaled gradients may have overflowed
+        unknown = Diagnosis(replace(unknown.incident, cause=Cause.LOSS_SCALE), if_lasting=Cause.NOT_REPRODUCED)
+    return _of_loss(step, in_backward) or in_backward or unknown
 
 
 def _of_loss(step: Step, in_backward: Diagnosis | None) -> Diagnosis | None:
     """The model's outputs are known to be sound."""
-    if not step.has_finite_loss:
+    if not step.has_finite_loss and step.losses:
         return Diagnosis(Incident(step.number, Cause.LOSS, "the model's outputs are sound, but the loss is not finite"))
-    last = max((place for place, call in enumerate(step.calls) if not _are_finite(call.cotangents)), default=None)
+    last = max(
+        (place for place, call in enumerate(step.calls) if not state.are_finite([*call.cotangents.values()])),
+        default=None,
+    )
     if last is None or (in_backward is not None and in_backward.call > last):
         return None
     given = [tensor for tensor in step.calls[last].cotangents.values() if not tensor.isfinite().all()]
@@ -187,7 +188,7 @@ class _CallExamination:
         return next((fault for fault in found.faults if fault.is_in_backward == in_backward), None)
 
     def _overflow(self, fault: Fault | None, *, in_backward: bool) -> Diagnosis:
-        low, scale = dtype_name(self._again.settings.dtype), self._step.scale
+        low, scale = dtype_name(self._again.settings.first_to_overflow), self._step.scale
         evidence = f"{'a gradient' if in_backward else 'a value'} overflows in {low}, and not in float32"
         evidence += f", at a loss scale of {scale:.10g}" if in_backward and scale else ""
         cause = Cause.LOSS_SCALE if in_backward else Cause.OVERFLOW
@@ -196,10 +197,6 @@ class _CallExamination:
         evidence += "" if in_backward else f": {fault.evidence}"
         place = fault.place.module, fault.place.operator.removeprefix("aten.") or None, fault.source or None
         return Diagnosis(Incident(self._step.number, cause, evidence, *place), is_in_backward=in_backward)
-
-
-def _are_finite(given: dict[int, Tensor]) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in given.values())
 
 
 def _bad_inputs(session: Session, call: RecordedCall) -> dict[str, Tensor]:

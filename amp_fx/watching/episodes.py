@@ -9,6 +9,7 @@ from amp_fx.watching.incidents import Cause, Incident, log
 
 _ALWAYS_REPLAYED = 4  # episodes with the same symptoms. Later ones are at the 8th, the 16th, and so on
 _CALM = 100  # healthy steps in a row, after which any fault counts as new
+_STALE = 200  # steps after which any diagnosis is made again
 _MOST_INCIDENTS = 1000
 _MOST_SKIPS = 20  # that a scaler may take to find its scale
 _MOST_RELAPSES = 6  # of a scale that had been found, with no rise between
@@ -19,6 +20,7 @@ class Symptoms(NamedTuple):
 
     in_gradients: bool
     in_loss: bool
+    in_outputs: bool
     in_inputs: bool
     in_weights: bool
     is_carried_over: bool  # the gradients were bad before this step added to them
@@ -54,14 +56,15 @@ class Episodes:
         self._episodes.clear()
         self._current, self._lasting = None, 0
 
-    def note_bad(self, symptoms: Symptoms) -> Diagnosis | None:
+    def note_bad(self, step: int, symptoms: Symptoms) -> Diagnosis | None:
         """Returns an earlier diagnosis, unless this step is to be replayed."""
         self._length = self._length + 1 if symptoms == self._current else 1
         self._episodes[symptoms] += self._length == 1
         self._current, self._healthy, self.bad_steps = symptoms, 0, self.bad_steps + 1
         count = self._episodes[symptoms] if self._length == 1 else self._length
+        known = self._known.get(symptoms)
         is_due = (self._length == 1 and count <= _ALWAYS_REPLAYED) or (count >= 8 and count.bit_count() == 1)
-        return None if is_due else self._known.get(symptoms)
+        return None if is_due or known is None or step - known.incident.step >= _STALE else known
 
     def remember(self, found: Diagnosis) -> None:
         """The present symptoms have this cause."""

@@ -14,9 +14,11 @@ from amp_fx.compat import tensors
 from amp_fx.numerics import boundaries
 from amp_fx.support.devices import LOW_DTYPES, dtype_name
 from amp_fx.watching.incidents import log
+from amp_fx.watching.recorder import is_measurable
 
 NEAR = 4.0  # the headroom below which a module is warned of
 _MOST_SAMPLES = 200
+_MOST_TIES = 8
 _FAINT = 16  # times the smallest number, which leaves a gradient four bits
 _PEAK, _NONZERO, _LOST = "peak", "nonzero", "lost"
 
@@ -49,14 +51,14 @@ class Probe:
 
         def enter(path: str, given: object) -> None:
             if path in leaves:
-                inputs[path] = next(filter(_is_measured, tensors.tensors_in(given)), None)
+                inputs[path] = next(filter(is_measurable, tensors.tensors_in(given)), None)
 
         with boundaries.watching(model, enter, lambda path, result: self.add(path, result, inputs.pop(path, None))):
             yield
 
     def add(self, path: str, result: object, given: Tensor | None = None) -> None:
         """Measure the result of a module. A layer with a 16-bit result has cast what it was `given`."""
-        outputs = [*filter(_is_measured, tensors.tensors_in(result))]
+        outputs = [*filter(is_measurable, tensors.tensors_in(result))]
         outputs = [output for output in outputs if output.dtype in LOW_DTYPES] or outputs
         with tensors.no_modes():
             for output in outputs:
@@ -70,7 +72,7 @@ class Probe:
                     output.register_hook(functools.partial(self._add_gradient, path))
 
     def _add_gradient(self, path: str, gradient: Tensor | None) -> None:
-        if gradient is not None and _is_measured(gradient):
+        if gradient is not None and is_measurable(gradient):
             limits, sizes = torch.finfo(gradient.dtype), gradient.detach().abs()
             nonzero = sizes.count_nonzero()
             lost = nonzero - (sizes >= limits.tiny * limits.eps * _FAINT).count_nonzero()
@@ -93,15 +95,10 @@ class Probe:
         return {path: Range(dtype, found[path, _PEAK], underflow(path)) for path, dtype in self._dtypes.items()}
 
 
-def _is_measured(tensor: Tensor) -> bool:
-    return (
-        tensor.is_floating_point() and tensor.itemsize > 1 and tensors.has_plain_memory(tensor) and tensor.numel() > 0
-    )
-
-
 def _peak(values: Tensor) -> Tensor:
-    """Without masks, which are infinite or at the dtype's minimum."""
-    is_mask = ~(values > torch.finfo(values.dtype).min * 0.99)
+    """Without masks: those at the dtype's minimum or below, and any least value that comes many times."""
+    is_least = values == values.amin().clamp(max=0)
+    is_mask = ~(values > torch.finfo(values.dtype).min * 0.99) | (is_least & (is_least.sum() > _MOST_TIES))
     return values.masked_fill(is_mask, 0).abs_().nan_to_num_(0, 0).amax().float()
 
 

@@ -3,20 +3,28 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from amp_fx.compat import dispatcher, tensors, training
-from amp_fx.compat.training import Factors
+from amp_fx.compat.training import Factors, Pass
+
+
+class Ended(NamedTuple):
+    """A backward pass that is a step of training."""
+
+    losses: list[Tensor]
+    factors: Factors
+    returned: list[Tensor] | None  # the gradients, if they have not gone to `grad`
 
 
 class Listener(Protocol):
     """What a watched run has to be told."""
 
-    def after_backward(self, losses: list[Tensor], factors: Factors, *, is_step: bool) -> None:
-        """A pass has ended. It `is_step` if it has added to the gradients of weights, and has not raised."""
+    def after_backward(self, ended: Ended | None) -> None:
+        """A pass has ended. None stands for one that gives no weight a gradient, or that has raised."""
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are ready, and the optimizer is about to use them."""
@@ -36,17 +44,19 @@ def listen(listener: Listener) -> Callable[[], object]:
 
 
 @dispatcher.untraced
-def _around_backward(run: Callable[[], object], roots: list[Tensor], accumulates: bool) -> object:
+def _around_backward(backward: Pass) -> object:
     if tensors.backward_pass() is not None or tensors.is_faking():  # that of a checkpoint is part of the outer one
-        return run()
-    losses, is_step = [root for root in roots if root.numel() == 1], False
-    factors = Factors.of(losses[0]) if losses and accumulates else Factors([])
+        return backward.run()
+    losses, ended = [root for root in backward.roots if root.numel() == 1], None
+    factors = Factors.of(losses[0]) if losses else Factors([])
     try:
-        result, is_step = run(), accumulates
+        result = backward.run()
+        if backward.accumulates or backward.gives_weights:
+            ended = Ended(losses, factors, None if backward.accumulates else tensors.tensors_in(result))
         return result
     finally:
         for listener in list(_listeners):
-            listener.after_backward(losses, factors, is_step=is_step)
+            listener.after_backward(ended)
 
 
 @dispatcher.untraced

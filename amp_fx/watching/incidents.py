@@ -32,7 +32,7 @@ class Cause(enum.StrEnum):
 
 
 _ADVICE = {
-    Cause.DATA: "Check how that batch was made.",
+    Cause.DATA: "Check how that batch was made, and reset any state that the loop carries from a bad step.",
     Cause.FP32: "No policy mends that: check the model, and the learning rate.",
     Cause.OVERFLOW: "To keep that place in float32, pass repair=True to watch, or run amp_fx.tune on this batch.",
     Cause.LOSS: "Check the labels, and compute the loss in float32.",

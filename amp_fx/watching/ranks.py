@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from torch import Tensor
 
-from amp_fx.compat import dispatcher
+from amp_fx.compat import dispatcher, tensors
 from amp_fx.compat.patching import patch
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import PerThread
@@ -24,7 +24,7 @@ def own_rank() -> int | None:
 
 def shard_groups(weights: Sequence[Tensor]) -> "list[dist.ProcessGroup]":
     """The groups over which any of these weights are spread."""
-    meshes = dict.fromkeys(weight.device_mesh for weight in weights if hasattr(weight, "device_mesh"))
+    meshes = dict.fromkeys(cast(Any, weight).device_mesh for weight in weights if tensors.is_distributed(weight))
     return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
 
 
@@ -34,6 +34,11 @@ def on_any(flags: Tensor, groups: "list[dist.ProcessGroup]") -> Tensor:
     for group in groups:
         dist.all_reduce(numbers, dist.ReduceOp.MAX, group)
     return numbers
+
+
+def on_any_rank(flag: bool, groups: "list[dist.ProcessGroup]") -> bool:
+    """Whether any rank has it. This waits for them."""
+    return any(from_all(flag, groups))
 
 
 def from_all(value: Value, groups: "list[dist.ProcessGroup]") -> list[Value]:

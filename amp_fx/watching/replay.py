@@ -113,7 +113,7 @@ def _from_cotangents(outputs: list[Tensor], batch: dict[int, Tensor]) -> Tensor:
 def _as_it_was(model: nn.Module, call: RecordedCall, weights: Weights) -> nn.Module:
     """New modules with the same attributes, and with none of the wrappers or hooks of amp_fx or of sharding."""
     made = {id(module): object.__new__(training.class_before_sharding(module)) for module in model.modules()}
-    old = {(id(kept.module), kept.name): kept.tensor if kept.values is None else kept.values for kept in call.buffers}
+    old = call.state.values()
 
     def rebound(value: Any) -> Any:
         if isinstance(value, types.MethodType) and id(value.__self__) in made:
@@ -125,7 +125,10 @@ def _as_it_was(model: nn.Module, call: RecordedCall, weights: Weights) -> nn.Mod
         return made.get(id(value), weights.get(id(value), value))
 
     for module in model.modules():
-        plain = wrappers.attributes_beneath(module)
+        plain = {
+            name: old.get((id(vars(module)), name), value)
+            for name, value in wrappers.attributes_beneath(module).items()
+        }
         own = {name: rebound(value) for name, value in plain.items() if not training.is_sharding_state(name)}
         own |= {
             name: dict(zip(own[name], map(rebound, own[name].values()), strict=True))
@@ -137,8 +140,10 @@ def _as_it_was(model: nn.Module, call: RecordedCall, weights: Weights) -> nn.Mod
                 own[name] = type(hooks)((key, rebound(hook)) for key, hook in hooks.items() if not _is_sharding(hook))
         own.pop(modules.CALL_OVERRIDE, None)
         vars(twin := made[id(module)]).update(own)
-        buffers = modules.buffers_of(twin)
-        buffers.update({name: old[id(module), name].detach() for name in buffers if (id(module), name) in old})
+        buffers = modules.buffers_of(module)
+        modules.buffers_of(twin).update(
+            {name: rebound(old[id(buffers), name]) for name in buffers if (id(buffers), name) in old}
+        )
     return made[id(model)]
 
 

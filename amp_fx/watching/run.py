@@ -1,12 +1,15 @@
 """One watched run, step by step.
 
 1. Each call of the model is recorded, and every so often measured.
-2. After each backward pass, one number tells whether the gradients are finite.
-3. If they are not, the step is diagnosed. For a repair, its gradients and its writes to buffers are undone.
+2. After each backward pass, one read tells whether the gradients are finite, and the outputs that got none.
+3. If they are not, the `Response` takes over. For a repair, the step's gradients and its writes are undone.
 4. An optimizer that steps after that shows that no scaler has skipped it. For a repair, it gets no gradients.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,88 +18,79 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_fx.compat import dispatcher, modules, tensors, training
-from amp_fx.compat.training import Factors
 from amp_fx.module.session import Session
-from amp_fx.policy.policy import with_overrides
 from amp_fx.runtime import context
 from amp_fx.support import trees
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import first_line, pass_on_interrupt
-from amp_fx.watching import diagnosis, hooks, ranks, replay
-from amp_fx.watching.diagnosis import Diagnosis, Step
-from amp_fx.watching.episodes import Episodes, Symptoms
-from amp_fx.watching.history import History, Probe
-from amp_fx.watching.incidents import Cause, Folder, log
+from amp_fx.watching import hooks, ranks
+from amp_fx.watching.diagnosis import Step
+from amp_fx.watching.episodes import Symptoms
+from amp_fx.watching.history import History
+from amp_fx.watching.hooks import Ended
 from amp_fx.watching.recorder import RecordedCall, Recorder
+from amp_fx.watching.response import Response
+from amp_fx.watching.sampling import Sampler
+from amp_fx.watching.state import are_finite
 
-_SKIPPED = "The step is skipped."
+_MOST_OPTIMIZERS = 16
 
 
 class Run:
     """The observer of a session, and a listener to backward passes and optimizers."""
 
     def __init__(self, session: Session, repairs: bool, every: int, folder: Path | None) -> None:
-        self.session, self.steps, self.episodes, self.history = session, 0, Episodes(), History()
-        self._repairs, self._every, self._folder = repairs, every, folder and Folder(folder)
-        self._recorder = Recorder(session, self._note_old_gradients)
-        self._probe: Probe | None = None
-        self._can_sample, self._is_busy, self._were_bad_before = True, False, False
-        self._ddp_group: torch.distributed.ProcessGroup | None = None
+        self.session, self.steps, self.history = session, 0, History()
+        self._repairs, self._every = repairs, every
+        self._recorder, self._sampler = Recorder(session, self._note_old_gradients), Sampler(session)
+        self._response = Response(session, repairs, folder)
+        self.episodes = self._response.episodes
+        self._is_busy = self._were_bad_before = self._is_on_its_own = False
+        self._companions: dict[int, list[Tensor]] = {}  # by optimizer: what it trains beside the model
         self._spoilt: dict[int, Tensor] = {}  # the leaves that the last step has reached, if it was bad
-        self._left_to_scaler: tuple[Step, Diagnosis] | None = None
         self._stop_listening = hooks.listen(self)
         session.observer = self
 
     def close(self) -> None:
         """Leave no hook, and hold no tensor."""
         self._stop_listening()
-        self._recorder.close()
-        self._probe, self._spoilt, self._left_to_scaler = None, {}, None
+        self._recorder.forget()
+        self._response.forget_step()
+        self._sampler, self._spoilt, self._companions = Sampler(self.session), {}, {}
         if self.session.observer is self:
             self.session.observer = None
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        """A block whose calls and backward passes are our own."""
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
 
     # Forward
 
     @dispatcher.untraced
     def __call__(self, path: str, method: str, batch: Batch, compiler: object, run: Callable[[], object]) -> object:
-        # A part that runs with no gradient, such as a frozen encoder, may be where a training step fails.
-        is_part_of_step = bool(path) and self.session.model.training and not torch.is_inference_mode_enabled()
-        if self._is_busy or not (torch.is_grad_enabled() or is_part_of_step):
+        has_grad = torch.is_grad_enabled()  # without, it may be a frozen part or a teacher in a step of training
+        if self._is_busy or not (has_grad or (self.session.model.training and not torch.is_inference_mode_enabled())):
             return run()
-        self._ddp_group = training.running_ddp_group() or self._ddp_group
-        is_sampled = self.steps % self._every == 0
-        if not is_sampled or compiler or self._has_graphs() or not torch.is_grad_enabled():
-            return self._recorder.record(path, method, batch, run, learns=is_sampled)
-        self._probe = probe = self._probe or Probe()
-        with probe.watching(self.session.model):
-            result = self._recorder.record(path, method, batch, run, learns=True)
-        probe.add(path, result)
-        return result
+        if self._recorder.has_overdue and tensors.backward_pass() is None:
+            with self._busy():
+                self._look_into(self._recorder.take_loose())
+        if not (is_sampled := has_grad and self.steps % self._every == 0):
+            return self._recorder.record(path, method, batch, run, learns=False)
+        recorded = functools.partial(self._recorder.record, path, method, batch, run, learns=is_sampled)
+        return self._sampler.around(path, recorded, compiler)
 
-    def _has_graphs(self) -> bool:
-        """Hooks would change those, so their modules are measured in a replay."""
-        session, settings = self.session, self.session.settings
-        is_captured = settings.asks_for_graphs or not (session.is_applied or settings.capture is False)
-        return bool(is_captured or session.compiler or modules.compiled_in(session.model))
-
-    def _replayed_probe(self, calls: list[RecordedCall]) -> Probe | None:
-        """None for a sharded model, whose whole weights may not fit."""
-        if not self._can_sample or ranks.shard_groups(self._weights()):
-            return None
-        probe = Probe()
-        try:
-            weights = replay.weights_of(self.session.model)
-            with replay.apart():
-                for call in (call for call in calls if call.cotangents):
-                    again = replay.Replay(self.session, call, weights)
-                    way = replace(again.way, watching=lambda model=again.sandbox.model: probe.watching(model))  # type: ignore[misc]
-                    probe.add(call.path, [*again.sandbox.run(again.sample, way).outputs.values()])
-        except Exception as error:
-            pass_on_interrupt(error)
-            self._can_sample = False
-            log.warning("watch takes no more samples, since a step could not be replayed. %s", first_line(error))
-            return None
-        return probe
+    def _look_into(self, loose: list[RecordedCall]) -> None:
+        """For calls that no backward pass has reached. A sharded model cannot be replayed by one rank."""
+        for call in (call for call in loose if not _has_sound_outputs(call)):
+            if call.settings is self.session.settings and not ranks.shard_groups(self._weights()):  # else it is mended
+                symptoms = Symptoms(False, False, True, not _has_finite_inputs(call), False, False)
+                self._response.to_bad_step(Step(self.steps, [call], [], has_finite_loss=False), symptoms)
+            if self._repairs:
+                call.state.restore(only_if_spoilt=True)
 
     # Backward
 
@@ -104,174 +98,129 @@ class Run:
         held = (modules.parameters_of(module).values() for module in modules.members(self.session.model))
         return [weight for some in held for weight in some if weight is not None]
 
-    def _groups(self, weights: list[Tensor]) -> "list[torch.distributed.ProcessGroup]":
-        """The ranks that must act as one. Under DDP, they need not while nothing is repaired."""
-        if ranks.own_rank() is None:
-            return []
-        return ranks.shard_groups(weights) + ([self._ddp_group] if self._repairs and self._ddp_group else [])
-
     def _note_old_gradients(self) -> None:
-        self._were_bad_before = bool(self._spoilt) and not _are_finite(_gradients(self._weights()))
+        self._were_bad_before = bool(self._spoilt) and not are_finite(_gradients(self._weights()))
 
     @dispatcher.untraced
-    def after_backward(self, losses: list[Tensor], factors: Factors, *, is_step: bool) -> None:
+    def after_backward(self, ended: Ended | None) -> None:
         """Look at the step, if the pass has reached the model."""
-        if self._is_busy:
-            return
-        calls, running = self._recorder.take_reached(ends_step=is_step), context.active.value
-        if is_step and (calls or (running is not None and running.key == self.session.key)):
-            self._is_busy = True
-            try:
-                self._check(calls, losses, factors)
-            finally:
-                self._is_busy, self._probe, self.steps = False, None, self.steps + 1
+        calls = [] if self._is_busy else self._recorder.take_reached(ends_step=ended is not None)
+        is_inside = (running := context.active.value) is not None and running.key == self.session.key
+        if ended is not None and not self._is_busy and (calls or is_inside):
+            with self._busy():
+                self._check(sorted(calls, key=lambda call: call.number), ended)
+            self.steps += 1
 
-    def _check(self, calls: list[RecordedCall], losses: list[Tensor], factors: Factors) -> None:
-        weights, probe = self._weights(), self._probe
-        if probe is None and self.steps % self._every == 0:
-            probe = self._replayed_probe(calls)
-        groups, device = self._groups(weights), weights[0].device if weights else torch.device("cpu")
-        numbers = [*training.norms(_gradients(weights)), *(loss.detach().sum().clamp(-1, 1) for loss in losses)]
-        is_suspect = ranks.on_any(~_on(device, numbers).isfinite().all(), groups)
-        is_suspect, *sampled = _on(device, [is_suspect, *(probe.pending if probe else ())]).tolist()  # the one read
-        symptoms = self._symptoms(calls, losses, weights, device) if is_suspect else None
+    def _check(self, calls: list[RecordedCall], ended: Ended) -> None:
+        weights, loose, is_alone = self._weights(), self._recorder.take_loose(), ranks.own_rank() is None
+        shards = [] if is_alone else ranks.shard_groups(weights)
+        # All ranks of DDP get the same gradients, and so agree on those with no word. They need to only for a repair.
+        replicas = list({call.ddp_group for call in calls if call.ddp_group and self._repairs})[:1]
+        self._is_on_its_own = not (is_alone or shards or replicas)
+        trained = weights + [weight for some in self._companions.values() for weight in some if is_alone]
+        gradients = _gradients(trained) if ended.returned is None else [*map(training.local_values, ended.returned)]
+        losses = [] if replicas else [loss.detach().sum().clamp(-1, 1) for loss in ended.losses]  # NaN alone counts
+        probe = self._sampler.take(calls) if self.steps % self._every == 0 else None
+        device = weights[0].device if weights else torch.device("cpu")
+        flags = [
+            ranks.on_any(~_on(device, [*training.norms(gradients), *losses]).isfinite().all(), shards),
+            _on(device, [peak for call in loose for peak in call.peaks]).clamp(min=0).sum()
+            if loose
+            else torch.zeros((), device=device),
+        ]
+        is_suspect, loose_peaks, *sampled = _on(
+            device, [*flags, *(probe.pending if probe else ())]
+        ).tolist()  # the read
+        step = Step(
+            self.steps, sorted(calls + loose, key=lambda call: call.number), ended.losses, True, None, shards + replicas
+        )
+        symptoms = self._symptoms(step, gradients, losses, weights) if is_suspect else None
         if probe is not None:
             self.history.add(self.steps, ranges := probe.ranges(sampled))
             if symptoms is None:
                 self.history.warn(self.steps, ranges)
-        if symptoms is None:
-            self._spoilt, self._left_to_scaler = {}, None
-            self.episodes.note_healthy()
+        if symptoms is not None:
+            scale = ended.factors.product() if ended.factors.are_a_scale() else None
+            self._spoilt = {id(leaf): leaf for leaf in (*trained, *tensors.leaves_behind(*ended.losses))}
+            self._respond(replace(step, has_finite_loss=are_finite(ended.losses), scale=scale), symptoms, gradients)
             return
-        step = Step(self.steps, calls, losses, factors.product() if factors.values else None)
-        self._spoilt = {id(leaf): leaf for leaf in (*weights, *tensors.leaves_behind(*losses))}
-        if symptoms.in_loss or not symptoms.is_carried_over:
-            self._handle(step, symptoms._replace(is_carried_over=False))
-        if self._repairs:
-            self._undo(step, symptoms)
+        self._spoilt = {}
+        self._response.forget_step()
+        self.episodes.note_healthy()
+        if not math.isfinite(loose_peaks):
+            self._look_into(loose)
 
     def _symptoms(
-        self, calls: list[RecordedCall], losses: list[Tensor], weights: list[Tensor], device: torch.device
+        self, step: Step, gradients: list[Tensor], losses: list[Tensor], weights: list[Tensor]
     ) -> Symptoms | None:
-        """None if only the norm has overflowed."""
-        inputs = [tensor for call in calls for tensor in trees.named((call.batch.args, call.batch.kwargs)).values()]
+        """None if only a norm has overflowed."""
         own = Symptoms(
-            not _are_finite(_gradients(weights)),
-            not _are_finite(losses),
-            not _are_finite([*filter(tensors.has_plain_memory, inputs)]),
-            not _are_finite([*map(training.local_values, weights)]),
+            not are_finite(gradients),
+            not are_finite(step.losses),
+            not all(map(_has_sound_outputs, step.calls)),
+            not all(map(_has_finite_inputs, step.calls)),
+            not are_finite([*map(training.local_values, weights)]),
             self._were_bad_before,
         )
-        flags = torch.tensor([*own, any(bool(loss.isnan()) for loss in losses)], device=device)
-        *agreed, is_nan = map(bool, ranks.on_any(flags, self._groups(weights)).tolist())
+        *agreed, is_nan = map(any, zip(*ranks.from_all((*own, not are_finite(losses)), step.groups), strict=True))
         return Symptoms(*agreed) if agreed[0] or is_nan else None
 
-    # A bad step
-
-    def _handle(self, step: Step, symptoms: Symptoms) -> None:
-        known = self.episodes.note_bad(symptoms)
-        own = (
-            self._diagnosed(step)
-            if known is None
-            else known._replace(incident=replace(known.incident, step=step.number))
-        )
-        self.episodes.remember(own)
-        agreed, self._left_to_scaler = self._agreed(own), None
-        if agreed.incident.cause is not Cause.LOSS_SCALE:
-            self._conclude(step, own, may_search=known is None)
-        elif step.scale is None:
-            self._blame_precision(step, own, "and no scaler skips the step", may_search=known is None)
-        elif self.episodes.scale_keeps_falling(step.scale):
-            self._blame_precision(step, own, "and holds the scale down", may_search=known is None)
-        else:
-            self._left_to_scaler = step, own
-            self._conclude(step, own, may_search=False)
-
-    def _diagnosed(self, step: Step) -> Diagnosis:
-        found = diagnosis.diagnose(self.session, step)
-        return found._replace(incident=replace(found.incident, rank=ranks.own_rank()))
-
-    def _agreed(self, own: Diagnosis) -> Diagnosis:
-        found = ranks.from_all(own, self._groups(self._weights()))
-        return min(found, key=lambda diagnosed: list(Cause).index(diagnosed.incident.cause))
-
-    def _blame_precision(self, step: Step, own: Diagnosis, why: str, *, may_search: bool) -> None:
-        """No scaler gets over the overflow in backward. The first time, the step is replayed for its place."""
-        if self.episodes.is_first_to_last():
-            own, may_search = own if may_search else self._diagnosed(step), True
-        if own.incident.cause is Cause.LOSS_SCALE:
-            incident = replace(own.incident, cause=own.if_lasting, evidence=f"{own.incident.evidence}, {why}")
-            own = own._replace(incident=incident)
-        self._conclude(step, own, may_search=may_search)
-
-    def _conclude(self, step: Step, own: Diagnosis, *, may_search: bool) -> None:
-        incident = self._agreed(own).incident
-        if self._repairs and incident.cause is not Cause.LOSS_SCALE:
-            is_overflow = incident.cause is Cause.OVERFLOW
-            mended = (
-                (self._mend(step, own) if may_search else "") or "No override was found that mends it."
-                if is_overflow
-                else ""
-            )
-            incident = replace(incident, remedy=f"{_SKIPPED} {mended}".strip())
-        if self.episodes.report(incident) and self._folder:
-            call = step.calls[min(own.call, len(step.calls) - 1)] if step.calls else None
-            self._folder.write(incident, call, self.session.settings.rulebook.policy)
-
-    def _mend(self, step: Step, own: Diagnosis) -> str:
-        """Returns a sentence on the overrides that have come into force, if any."""
-        found = ranks.from_all(diagnosis.overrides_for(self.session, step, own), self._groups(self._weights()))
-        added = {replace(override, reason=""): override for some in found for override in some}
-        if not added:
-            return ""
-        self.session.adopt(with_overrides(self.session.settings.rulebook.policy, *added.values()))
-        self.episodes.note_repair()
-        wide = [str(override) for override in added if override.rule == "fp32"]
-        listed = "; ".join(wide[:3]) + f"; and {len(wide) - 3} more" * (len(wide) > 3)
-        return f"From now on, float32 is used for {listed}. To start so next time, save watcher.policy."
-
-    def _undo(self, step: Step, symptoms: Symptoms) -> None:
-        for old in (old for call in reversed(step.calls) for old in call.buffers):
-            old.restore()
-        # A scaler must see an overflow in backward, and so must ranks that exchange their gradients by hand.
+    def _respond(self, step: Step, symptoms: Symptoms, gradients: list[Tensor]) -> None:
+        if symptoms.in_loss or not symptoms.is_carried_over:
+            self._response.to_bad_step(step, symptoms._replace(is_carried_over=False))
+        if not self._repairs:
+            return
+        self._response.share_overrides(step)
+        for call in reversed(step.calls):
+            call.state.restore()
+        # A scaler must see an overflow in backward, and so must the ranks that have yet to exchange gradients.
         is_for_scaler = step.scale is not None and not (symptoms.in_loss or symptoms.in_inputs)
-        if not (is_for_scaler or self._has_unknown_ranks()):
-            for gradient in _gradients([*self._spoilt.values()]):
-                gradient.zero_()
-
-    def _has_unknown_ranks(self) -> bool:
-        return ranks.own_rank() is not None and not self._groups(self._weights())
+        if not (is_for_scaler or self._is_on_its_own):
+            for gradient in (*gradients, *_gradients([*self._spoilt.values()])):
+                gradient.detach().zero_()
 
     # The optimizer
 
     @dispatcher.untraced
     def before_update(self, optimizer: Optimizer) -> None:
         """Keep a bad step from the optimizer, for a repair."""
-        asks_others = self._repairs and self._has_unknown_ranks()
-        if not (self._spoilt or asks_others):
-            self.episodes.note_update()
-            return
         held = [weight for group in optimizer.param_groups for weight in group["params"]]
-        is_spoilt = any(id(weight) in self._spoilt for weight in held)
-        if not (is_spoilt or (asks_others and not _are_finite(_gradients(held)))):
+        if id(optimizer) not in self._companions and len(self._companions) < _MOST_OPTIMIZERS:
+            own = {*map(id, self._weights())}
+            others = [weight for weight in held if id(weight) not in own]
+            self._companions[id(optimizer)] = others if len(others) < len(held) else []
+        # Gradients may come from other ranks, or an optimizer may step before the backward pass has ended.
+        is_unchecked = self._repairs and (self._is_on_its_own or self._recorder.is_reached)
+        if not (self._spoilt or is_unchecked):
             self.episodes.note_update()
         elif not getattr(optimizer, "found_inf", False):  # by which a scaler tells a fused optimizer to skip the step
-            if (left := self._left_to_scaler) is not None:
-                self._left_to_scaler, self._is_busy = None, True
-                try:
-                    self._blame_precision(*left, "and no scaler skips the step", may_search=False)
-                finally:
-                    self._is_busy = False
-            for weight in held if self._repairs else ():
+            self._before_doubtful_update(held)
+
+    def _before_doubtful_update(self, held: list[Tensor]) -> None:
+        gradients = _gradients(held)
+        is_bad = ranks.on_any_rank(not are_finite(gradients), ranks.shard_groups(held))
+        if is_bad:
+            with self._busy():
+                self._response.to_update()
+        is_copied = bool(self._spoilt) and not any(gradient.any() for gradient in gradients)  # as to master weights
+        if not (is_bad or is_copied or any(id(weight) in self._spoilt for weight in held)):
+            self.episodes.note_update()
+        elif self._repairs:
+            for weight in held:
                 weight.grad = None
 
 
+def _has_sound_outputs(call: RecordedCall) -> bool:
+    return all(bool(peak < math.inf) for peak in call.peaks)
+
+
+def _has_finite_inputs(call: RecordedCall) -> bool:
+    return are_finite([*trees.named((call.batch.args, call.batch.kwargs)).values()])
+
+
 def _gradients(leaves: list[Tensor]) -> list[Tensor]:
-    return [training.local_values(leaf.grad).detach() for leaf in leaves if leaf.grad is not None]
-
-
-def _are_finite(values: list[Tensor]) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in values)
+    found = (leaf.grad for leaf in leaves)
+    return [training.local_values(gradient) for gradient in found if gradient is not None]
 
 
 def _on(device: torch.device, numbers: list[Tensor]) -> Tensor:

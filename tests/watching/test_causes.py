@@ -220,7 +220,7 @@ def test_what_no_replay_shows_and_a_replay_that_raises():
         calls.append(x)
         return m.fc(x) if m.fc.weight.grad is None and (len(calls) < 2 or not m.raises) else 1 / 0
 
-    for raises, words in ((False, "when the step is replayed"), (True, "ZeroDivisionError")):
+    for raises, words in ((False, "when it is replayed"), (True, "ZeroDivisionError")):
         model = amp_fx.apply(Model(body, fc=nn.Linear(8, 8)), "cpu")
         model.raises, calls[:] = raises, []
         model.fc.weight.register_hook(lambda gradient: gradient * math.nan)
@@ -235,3 +235,90 @@ def test_a_16_bit_model_is_replayed_in_real_float32():
         for _ in range(2):
             model(X.bfloat16() * 1e6)[0, 0].backward()
     assert [(found.cause, found.module) for found in watcher.incidents] == [("overflow", "0")]
+
+
+def test_a_new_cause_is_not_taken_for_the_last():
+    def plant(step, model, x):
+        model.gain.fill_(4e4 if step >= 24 else 1)
+        return step < 24 and step % 2 == 1 and (lambda logits: logits.sum() * math.nan)
+
+    assert train(plant, steps=26, repair=True).found[-1] == (24, "overflow")
+
+
+def test_a_scaler_that_skips_one_of_two_optimizers():
+    model, scaler = amp_fx.apply(mlp(), "cpu", FP16), torch.amp.GradScaler("cpu", 2.0**12)
+    model[2].weight.data *= 1e3
+    optimizers = [torch.optim.SGD(model[place].parameters(), 0) for place in (2, 0)]
+    with amp_fx.watch(model, repair=True) as watcher:
+        scaler.scale(model(X / 100).sum()).backward()
+        assert model[2].weight.grad.isfinite().all()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+    assert [found.cause for found in watcher.incidents] == ["loss scale"]
+
+
+def test_state_in_an_attribute_and_odd_buffers():
+    def body(m, x):
+        result = m.fc(x) + (0 if m.carried is None else m.carried)
+        m.carried = result.detach() / 2
+        return result
+
+    model = Model(
+        body, fc=nn.Linear(8, 8), carried=None, sparse=torch.eye(80).to_sparse(), ids=torch.arange(8).expand(4, 8)
+    )
+    with amp_fx.watch(amp_fx.apply(model, "cpu", FP16), repair=True) as watcher:
+        for size in (1, 1e6, 1):
+            model(X * size).sum().backward()
+    assert [(found.step, found.cause) for found in watcher.incidents] == [(1, "overflow")]
+
+
+def test_an_overflow_in_a_method_is_mended():
+    class Scorer(nn.Linear):
+        def loss(self, x):
+            return F.linear(x, self.weight).float().mean()
+
+    model = amp_fx.apply(Scorer(8, 8), "cpu", FP16)
+    with amp_fx.watch(model, repair=True):
+        model.loss(X * 1e6).backward()
+        assert model.loss(X * 1e6).isfinite()
+
+
+def test_a_loop_that_skips_a_bad_loss_by_itself():
+    model = amp_fx.apply(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), "cpu", FP16)
+    with amp_fx.watch(model, repair=True) as watcher:
+        for _ in range(5):
+            if (loss := model(X * 1e6)[0, 0]).isfinite():
+                loss.backward()
+    assert (watcher.incidents[0].cause, watcher.incidents[0].module) == ("overflow", "0") and loss.isfinite()
+    assert model[1].running_var.isfinite().all()
+
+
+def test_a_teachers_call_leaves_no_nan_in_the_statistics():
+    model = amp_fx.apply(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), "cpu")
+    with amp_fx.watch(model, repair=True) as watcher:
+        with torch.no_grad():
+            model(X * math.nan)
+        model(X)[0, 0].backward()
+    assert watcher.incidents[0].cause == "data" and model[1].running_mean.isfinite().all()
+
+
+@pytest.mark.parametrize("loop", ["by hand", "autograd.grad", "in backward", "master weights"])
+def test_other_ways_to_update_write_nothing(loop):
+    model = amp_fx.apply(mlp(), "cpu")
+    weights, before = list(model.parameters()), model[0].weight.clone()
+    masters = [weight.detach().clone() for weight in weights]
+    for weight in weights if loop == "in backward" else ():
+        weight.register_post_accumulate_grad_hook(lambda own: torch.optim.AdamW([own]).step())
+    with amp_fx.watch(model, repair=True) as watcher:
+        loss = model(X * math.nan).sum() * 0.5
+        found = (
+            torch.autograd.grad(loss, weights)
+            if loop == "autograd.grad"
+            else loss.backward() or [w.grad for w in weights]
+        )
+        if loop == "master weights":
+            masters[0].grad = found[0].clone()
+            torch.optim.AdamW(masters).step()
+        elif loop != "in backward":
+            weights[0].data -= found[0]
+    assert watcher.incidents[0].cause == "data" and torch.equal(weights[0], before) and torch.equal(masters[0], before)

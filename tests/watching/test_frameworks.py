@@ -107,12 +107,18 @@ def worker(rank, store):
         assert_same(both[0][0], both[1][0])
         assert all(weight.isfinite().all() for weight in weights) and both[1][1].overrides, (wrap, watcher)
         if wrap:
-            assert both[0][1] == both[1][1] and watcher.incidents[0].rank == 1
+            assert both[0][1] == both[1][1]
+        if wrap and (rank == 1 or not accumulates):
+            assert watcher.incidents[0].rank == 1
             assert_mended(watcher, torch.nn.Identity())
     wrapped = DistributedDataParallel(model := amp_fx.apply(Net(), "cpu", FP16))
     watcher = rank == 1 and amp_fx.watch(model)  # which must wait for no other rank
     F.cross_entropy(wrapped(BATCHES[rank]), LABELS).backward()
     assert rank == 0 or watcher.incidents[0].module == "up"
+    wrapped = DistributedDataParallel(model := amp_fx.apply(torch.nn.Linear(8, 3), "cpu", FP16))
+    with amp_fx.watch(model, repair=True), wrapped.join():
+        for _ in range(1 + rank):
+            F.cross_entropy(wrapped(BATCHES[0]), LABELS).backward()
     dist.barrier()
     dist.destroy_process_group()
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 
 import amp_fx
-from amp_fx.watching import history
+from amp_fx.watching import history, recorder
 
 X = torch.linspace(-2, 2, 64).view(8, 8).cos()
 
@@ -146,3 +146,15 @@ def test_a_gradient_penalty_is_one_step():
 def test_bad_arguments(make, options, words):
     with pytest.raises(ValueError, match=words):
         amp_fx.watch(make(), **options)
+
+
+def test_a_kept_loss_keeps_no_record_and_a_finite_mask_is_no_warning(caplog):
+    model = amp_fx.apply(Model(lambda m, x: m.fc(x).masked_fill(x > 0, -5e4), fc=nn.Linear(8, 8)), "cpu", FP16)
+    with amp_fx.watch(model):
+        losses = [model(X).softmax(-1)[0, 5]]
+        for _ in range(5):
+            losses[-1].backward()
+            losses.append(model(X).softmax(-1)[0, 5])
+        gc.collect()
+        assert sum(type(found) is recorder.RecordedCall for found in gc.get_objects()) == 1
+    assert not caplog.messages
