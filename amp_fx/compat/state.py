@@ -1,9 +1,11 @@
 """The autocast state of a thread, which PyTorch offers only piece by piece."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -143,6 +145,18 @@ def cache_entry() -> Callable[[], object] | None:
     with tensors.no_modes():
         entry = dispatcher.cached_cast(torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True))
     return tensors.weak_memory(entry)
+
+
+@functools.cache
+def _anchor() -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+def beside_cache() -> dict[object, Any]:
+    """A dictionary that is emptied with autocast's cache, since it hangs on an entry of that."""
+    with tensors.no_modes():
+        return vars(dispatcher.cached_cast(_anchor())).setdefault("amp_fx_beside", {})
 
 
 def nesting() -> int:

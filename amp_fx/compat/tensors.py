@@ -145,6 +145,11 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_traced
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether `tensor` is a DTensor."""
+    return hasattr(tensor, "device_mesh")
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` lives inside `vmap`, `grad` or another `torch.func` transform."""
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -259,6 +264,17 @@ def no_modes() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+def unrecorded() -> AbstractContextManager[object]:
+    """As `no_grad`, with dispatch modes hidden too, such as that of a checkpoint which counts operators."""
+    return _hidden() if _C._len_torch_dispatch_stack() else torch.no_grad()
+
+
+@contextmanager
+def _hidden() -> Iterator[None]:
+    with no_modes(), torch.no_grad():
+        yield
+
+
 def is_in_parameter(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter, or a view of one."""
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
@@ -274,6 +290,7 @@ def weak_memory(tensor: Tensor) -> Callable[[], object]:
     return weakref.ref(tensor.untyped_storage())
 
 
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 no_torch_function: Any = _C._disabled_torch_function_impl
 
 

@@ -6,17 +6,20 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from amp_fx.compat import dispatcher
 from amp_fx.policy import operators
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.rules import Rule
+from amp_fx.support.devices import LOW_DTYPES, dtype_name, parsed_dtype
 from amp_fx.support.errors import ArgumentError, suggestion
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 1 << 20
 MAX_SYNTAX = 100  # dots outside strings, levels of nesting, and characters in a number or bare key
 
@@ -38,6 +41,24 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
+class Point(NamedTuple):
+    """One choice of layers for float8."""
+
+    size: int  # of the compact weights, in bytes
+    error: float
+    is_measured: bool  # and not estimated
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What `tune` was asked for, and what it reached. Only a policy that comes straight from it has a `curve`."""
+
+    dtype: torch.dtype
+    rtol: float | None = None
+    error: float | None = None
+    curve: tuple[Point, ...] = ()
+
+
 @dataclass(frozen=True)
 class Document:
     """What one file says."""
@@ -46,6 +67,7 @@ class Document:
     mirrors: str | None = None
     rows: tuple[tuple[str, Rule], ...] = ()
     overrides: tuple[Override, ...] = ()
+    tuned: Tuned | None = field(default=None, compare=False)  # which changes no rule
 
 
 def built_in_names() -> list[str]:
@@ -85,12 +107,15 @@ def render(document: Document) -> str:
 
     head = {"format": FORMAT, "extends": document.extends, "mirrors": document.mirrors}
     sections = [tomli_w.dumps({key: value for key, value in head.items() if value})]
+    if (tuned := document.tuned) is not None:
+        record = {"dtype": dtype_name(tuned.dtype), "rtol": tuned.rtol, "error": tuned.error}
+        sections.append(tomli_w.dumps({"tuned": {key: value for key, value in record.items() if value is not None}}))
     rules = {str(rule): [op for op, its in document.rows if its is rule] for rule in Rule}
     if document.rows:
         sections.append(tomli_w.dumps({"rules": {rule: ops for rule, ops in rules.items() if ops}}))
     for override in document.overrides:
-        keys = {"rule": str(override.rule), "modules": override.paths, "classes": override.classes, "ops": override.ops}
-        keys["reason"] = override.reason
+        keys: dict[str, object] = {"rule": str(override.rule), "dtype": override.dtype and dtype_name(override.dtype)}
+        keys |= {"modules": override.paths, "classes": override.classes, "ops": override.ops, "reason": override.reason}
         sections.append("[[override]]\n" + tomli_w.dumps({key: value for key, value in keys.items() if value}))
     return "\n".join(sections)
 
@@ -138,7 +163,7 @@ def _parse(content: dict[str, Any]) -> Document:
     version = content.get("format")
     if type(version) is int and version > FORMAT:
         raise ArgumentError(f"has format version {version}, and this amp_fx reads {FORMAT}. Upgrade amp_fx.")
-    _check_keys(content, ["format", "extends", "mirrors", "rules", "override"])
+    _check_keys(content, ["format", "extends", "mirrors", "tuned", "rules", "override"])
     if type(version) is not int or version < 1:
         raise ArgumentError(f"key 'format': the file must start with the line `format = {FORMAT}`.")
     extends, mirrors = _table_name(content, "extends"), _table_name(content, "mirrors")
@@ -152,7 +177,20 @@ def _parse(content: dict[str, Any]) -> Document:
     for number, entry in enumerate(entries, 1):
         with _blaming(f"override {number}"):
             overrides.append(_override(entry))
-    return Document(extends, mirrors, rows, tuple(overrides))
+    with _blaming("key 'tuned'"):
+        return Document(
+            extends, mirrors, rows, tuple(overrides), _tuned(content["tuned"]) if "tuned" in content else None
+        )
+
+
+def _tuned(section: object) -> Tuned:
+    if not isinstance(section, dict) or "dtype" not in section:
+        raise ArgumentError("must be a section, [tuned], with a dtype.")
+    _check_keys(section, ["dtype", "rtol", "error"])
+    for key in section.keys() - {"dtype"}:
+        if type(section[key]) not in (int, float) or not section[key] >= 0:
+            raise ArgumentError(f"key {key!r} must be a number that is not negative.")
+    return Tuned(parsed_dtype(section["dtype"], LOW_DTYPES), section.get("rtol"), section.get("error"))
 
 
 def _check_mirrored_rows(document: Document) -> None:
@@ -200,7 +238,7 @@ def _rows(section: Any) -> tuple[tuple[str, Rule], ...]:
 
 
 def _override(entry: dict[str, Any]) -> Override:
-    _check_keys(entry, ["rule", "modules", "classes", "ops", "reason"])
+    _check_keys(entry, ["rule", "dtype", "modules", "classes", "ops", "reason"])
     if "rule" not in entry:
         raise ArgumentError("key 'rule' is missing.")
     with _blaming("key 'rule'"):
@@ -213,7 +251,9 @@ def _override(entry: dict[str, Any]) -> Override:
         ops = tuple(op for name in names for op in operators.reached_by(name))
     if not isinstance(reason := entry.get("reason", ""), str):
         raise ArgumentError("key 'reason' must be a string.")
-    return Override(rule, _strings(entry, "modules"), _strings(entry, "classes"), ops, reason)
+    with _blaming("key 'dtype'"):
+        dtype = parsed_dtype(entry["dtype"]) if "dtype" in entry else None
+    return Override(rule, _strings(entry, "modules"), _strings(entry, "classes"), ops, reason, dtype)
 
 
 def _strings(section: dict[str, Any], key: str) -> tuple[str, ...]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from amp_fx.policy import operators
 from amp_fx.policy.rules import Rule
+from amp_fx.support.devices import dtype_name, parsed_dtype
 from amp_fx.support.errors import ArgumentError, suggestion
 
 MODULE_RULES = (Rule.FP32, Rule.KEEP, Rule.LOWER)
@@ -27,8 +29,11 @@ class Override:
     classes: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
     reason: str = ""
+    dtype: torch.dtype | None = None  # for the rule `lower`, in place of the region's own
 
     def __post_init__(self) -> None:
+        if self.dtype is not None and self.rule is not Rule.LOWER:
+            raise ArgumentError(f"A dtype goes with the rule 'lower', and not with '{self.rule}'.")
         if not (self.selects_modules or self.ops):
             raise ArgumentError("An override selects nothing. Give it modules, ops or both.")
         if not self.ops and self.rule not in MODULE_RULES:
@@ -38,7 +43,7 @@ class Override:
             )
 
     @staticmethod
-    def of(rule: Any, modules: Any, ops: Any, reason: Any) -> "Override":
+    def of(rule: Any, modules: Any, ops: Any, reason: Any, dtype: Any) -> "Override":
         """The override for the arguments of `Policy.override`."""
         selectors = _listed(modules)
         for name, given in (("modules", modules), ("ops", ops)):
@@ -50,18 +55,26 @@ class Override:
                 raise ArgumentError(f"modules must hold {wanted}; got a {type(selector).__name__}.")
         if not isinstance(reason, str | None):
             raise ArgumentError(f"reason must be a string; got {reason!r}.")
+        if dtype == torch.float32:
+            raise ArgumentError("For float32, use the rule 'fp32' and no dtype.")
         return Override(
             Rule.parse(rule),
             tuple(selector for selector in selectors if isinstance(selector, str)),
             tuple(_class_name(selector) for selector in selectors if isinstance(selector, type)),
             tuple(name for op in _listed(ops) for name in operators.reached_by(op)),
             reason or "",
+            None if dtype is None else parsed_dtype(dtype),
         )
 
     @property
     def selects_modules(self) -> bool:
         """Whether the override holds only in some modules, and not in the whole model."""
         return bool(self.paths or self.classes)
+
+    @property
+    def precision(self) -> str:
+        """The dtype if there is one, and else the rule."""
+        return str(self.rule) if self.dtype is None else dtype_name(self.dtype)
 
     def select(self, modules: dict[str, tuple[str, ...]]) -> list[str]:
         """The selected paths, given each module's `class_names`. Each pattern and class must match something."""

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from tabulate import tabulate
 
 from amp_fx.compat import dispatcher
 from amp_fx.policy import files
-from amp_fx.policy.files import Document
+from amp_fx.policy.files import Document, Tuned
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.rules import Rule
-from amp_fx.support import atomic
-from amp_fx.support.errors import ArgumentError, suggestion
+from amp_fx.support import atomic, plots
+from amp_fx.support.errors import AmpFxError, ArgumentError, suggestion
 
 _built_in = functools.cache(files.read_built_in)
 
@@ -57,7 +58,15 @@ class Policy:
             )
         return Policy(files.read(path))
 
-    def override(self, rule: str, *, modules: object = None, ops: object = None, reason: str | None = None) -> "Policy":
+    def override(
+        self,
+        rule: str,
+        *,
+        modules: object = None,
+        ops: object = None,
+        reason: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "Policy":
         """A new policy that gives `rule` to the selected modules, operators, or operators in modules.
 
         Args:
@@ -65,8 +74,9 @@ class Policy:
             modules: path patterns such as `"*.wo"`, and module classes.
             ops: names, aten overloads or packets, and torch functions.
             reason: kept in files, and shown in reports.
+            dtype: for `lower`: the other 16-bit dtype, or `torch.float8_e4m3fn` for products with a weight.
         """
-        return with_overrides(self, Override.of(rule, modules, ops, reason))
+        return with_overrides(self, Override.of(rule, modules, ops, reason, dtype))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `Policy.load` reads back as an equal policy."""
@@ -74,8 +84,21 @@ class Policy:
 
     @property
     def overrides(self) -> tuple[Override, ...]:
-        """The overrides, oldest first. Each has a `rule`, `paths`, `classes`, `ops` and a `reason`."""
+        """The overrides, oldest first. Each has a `rule`, a `dtype`, `paths`, `classes`, `ops` and a `reason`."""
         return self._document.overrides
+
+    def plot(self) -> Any:
+        """A matplotlib figure of error against size, for a policy that `tune` has just searched float8 for."""
+        if (tuned := self._document.tuned) is None or not tuned.curve:
+            raise AmpFxError("Only the result of tune(..., dtypes=[torch.float8_e4m3fn]) has a curve to plot.")
+        figure, axes = plots.subplots(1)
+        for is_measured, style, label in ((False, "-", "estimated"), (True, "o", "measured")):
+            points = [point for point in tuned.curve if point.is_measured == is_measured]
+            axes.plot([point.size / 1e6 for point in points], [point.error for point in points], style, label=label)
+        axes.axhline(tuned.rtol, color="grey", linestyle="--", label="rtol")
+        axes.set(xlabel="compact weights, MB", ylabel="relative L2 error against fp32", ylim=(0, None))
+        axes.legend()
+        return figure
 
     def __repr__(self) -> str:
         return self._table("simple", maxcolwidths=[None, 76, 28])
@@ -94,7 +117,7 @@ class Policy:
             for (rule, table), names in sorted(groups.items(), key=lambda item: list(Rule).index(item[0][0]))
         ]
         lines += [
-            (str(override.rule), str(override), f"override: {override.reason}".rstrip(": "))
+            (override.precision, str(override), f"override: {override.reason}".rstrip(": "))
             for override in self.overrides
         ]
         options = options if lines else {}
@@ -111,12 +134,18 @@ def document_of(policy: Policy) -> Document:
 
 def with_overrides(policy: Policy, *added: Override) -> Policy:
     """`policy`, and then these."""
-    return Policy(replace(policy._document, overrides=(*policy.overrides, *added)))
+    tuned = (record := policy._document.tuned) and Tuned(record.dtype)  # the error that was measured no longer holds
+    return Policy(replace(policy._document, overrides=(*policy.overrides, *added), tuned=tuned))
+
+
+def with_record(policy: Policy, tuned: Tuned) -> Policy:
+    """`policy`, which says what it was tuned for."""
+    return Policy(replace(policy._document, tuned=tuned))
 
 
 def without_overrides(policy: Policy) -> Policy:
     """The table alone."""
-    return Policy(replace(policy._document, overrides=()))
+    return Policy(replace(policy._document, overrides=(), tuned=None))
 
 
 @functools.lru_cache(maxsize=64)

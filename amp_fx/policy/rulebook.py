@@ -3,14 +3,17 @@
 import functools
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from amp_fx.compat import dispatcher, locks
 from amp_fx.compat.dispatcher import Op
-from amp_fx.policy import files, operators
+from amp_fx.policy import files, operators, products
 from amp_fx.policy.files import Document
 from amp_fx.policy.overrides import Override
 from amp_fx.policy.policy import Policy, Row, document_of, mirrored_device, rows, without_overrides
 from amp_fx.policy.rules import Rule
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError
 
 Scope = tuple[int, ...]  # the overrides whose modules are running, outermost first, by their place in the policy
@@ -25,6 +28,11 @@ class Verdict:
     rule: Rule | None
     reason: str
     is_override: bool = False
+    dtype: torch.dtype | None = None  # for `lower`, in place of the region's own
+
+    def low_dtype(self, of_region: torch.dtype) -> torch.dtype:
+        """The 16-bit dtype of the call. A product in float8 has that of its region."""
+        return of_region if self.dtype in (None, FLOAT8) else self.dtype  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,12 @@ class Rulebook:
     @locks.cached_property
     def needs_only_autocast(self) -> bool:
         """Whether it asks for no more than regions around modules, so that no operator has to be intercepted."""
-        return self.has_native_table and not any(override.ops for override in self.policy.overrides)
+        return self.has_native_table and not any(found.ops or found.dtype == FLOAT8 for found in self.policy.overrides)
+
+    @locks.cached_property
+    def dtypes(self) -> frozenset[torch.dtype]:
+        """Those that overrides name."""
+        return frozenset(override.dtype for override in self.policy.overrides if override.dtype is not None)
 
     @locks.cached_property
     def overrides_operators_everywhere(self) -> bool:
@@ -61,8 +74,12 @@ class Rulebook:
 
     def disabling_override(self, scope: Scope) -> Override | None:
         """The innermost override of whole modules in `scope`, if it turns casting off."""
-        whole = [self.policy.overrides[index] for index in scope if not self.policy.overrides[index].ops]
-        return whole[-1] if whole and whole[-1].rule is not Rule.LOWER else None
+        found = self._innermost(scope)
+        return found if found and found.rule is not Rule.LOWER else None
+
+    def _innermost(self, scope: Scope) -> Override | None:
+        overrides = self.policy.overrides
+        return next((overrides[index] for index in reversed(scope) if not overrides[index].ops), None)
 
     def widens(self, scope: Scope) -> bool:
         """Whether that override is one to fp32."""
@@ -70,8 +87,8 @@ class Rulebook:
         return override is not None and override.rule is Rule.FP32
 
     def overrides_operators(self, scope: Scope) -> bool:
-        """Whether any override of `scope` is one of operators."""
-        return any(self.policy.overrides[index].ops for index in scope)
+        """Whether any override of `scope` needs to see operators: it names some, or a dtype."""
+        return any(self.policy.overrides[index].ops or self.policy.overrides[index].dtype for index in scope)
 
     def verdict(self, op: Op, device: str, scope: Scope = ()) -> Verdict | None:
         """None means that `op` has no rule, though the operators that it calls may."""
@@ -105,22 +122,28 @@ class Rulebook:
         ]
 
     def overridden(self) -> list[str]:
-        """The dispatcher names of the operators that overrides name."""
-        names = (name for override in self.policy.overrides for name in override.ops)
+        """The dispatcher names of the operators that overrides name, or give a dtype to."""
+        names = [name for override in self.policy.overrides for name in override.ops]
+        if self.dtypes:
+            names += [name for name, row in _rows(document_of(self.policy)).items() if row.rule is Rule.LOWER]
+            names += [*products.NAMES, *products.COMPOSITES]
         return [found for name in names for found in operators.dispatcher_names(name)]
 
     def idle_overrides(self) -> list[Override]:
-        """The overrides of PyTorch's own operators that no call so far has come under."""
-        asked = [({str(op), dispatcher.packet_name(op)}, scope) for op, _, scope in list(self._verdicts)]
-        return [
-            override
-            for index, override in enumerate(self.policy.overrides)
-            if override.ops
-            and all(name.startswith("aten.") for name in override.ops)
-            and not any(
-                names & {*override.ops} and (index in scope or not override.selects_modules) for names, scope in asked
-            )
+        """The overrides of PyTorch's own operators, and those to a dtype, that no call so far has come under."""
+        asked = [
+            ({str(op), dispatcher.packet_name(op)}, scope, found)
+            for (op, _, scope), found in list(self._verdicts.items())
         ]
+
+        def is_idle(index: int, override: Override) -> bool:
+            inside = [(names, found) for names, scope, found in asked if index in scope or not override.selects_modules]
+            if override.ops:
+                is_torchs = all(name.startswith("aten.") for name in override.ops)
+                return is_torchs and not any(names & _reached(override) for names, _ in inside)
+            return override.dtype is not None and not any(found and found.rule is Rule.LOWER for _, found in inside)
+
+        return [override for index, override in enumerate(self.policy.overrides) if is_idle(index, override)]
 
     def _decide(self, op: Op, device: str, scope: Scope) -> Verdict | None:
         document = document_of(self.policy if device == self.device else _own_policy(device))
@@ -130,15 +153,24 @@ class Rulebook:
         if dispatcher.schema(op).is_mutable:
             return registered
         names = (str(op), dispatcher.packet_name(op))
+        if FLOAT8 in self.dtypes and names[1] in products.COMPOSITES:  # float8 meets the product inside
+            inner = self.verdict(dispatcher.overloads(f"{products.COMPOSITES[names[1]]}.default")[0], device, scope)
+            named = _winning_override(document.overrides, names, scope)
+            if inner is not None and inner.dtype == FLOAT8 and (named is None or named.dtype == FLOAT8):
+                return None
         if override := _winning_override(document.overrides, names, scope):
-            return Verdict(override.rule, override_reason(override), is_override=True)
+            return Verdict(override.rule, override_reason(override), True, override.dtype)
         if self.simulated == "cuda" and names[1] in operators.RECURRENT:
             return Verdict(Rule.LOWER, "cuDNN's kernel")
         if registered and (device not in _STOCK_DEVICES or names[1] in operators.MORE_THAN_CASTS):
             return registered
         row = next(filter(None, map(_rows(document).get, names)), None)
         if row and (row.mirrors is None or dispatcher.has_autocast_kernel(op, row.mirrors)):
-            return Verdict(row.rule, row.table)
+            around = self._innermost(scope) if row.rule is Rule.LOWER and device == self.device else None
+            if around is None or around.dtype is None:
+                return Verdict(row.rule, row.table)
+            # A 16-bit dtype is that of the region by now, unless the author has opened another inside.
+            return Verdict(row.rule, override_reason(around), True, FLOAT8 if around.dtype == FLOAT8 else None)
         mirrored = mirrored_device(document)
         if names[0].endswith(".vec") and "upsample" in names[0]:  # it works out sizes; tracers would split it further
             return self.verdict(dispatcher.overloads(f"{names[1]}.default")[0], device, scope)
@@ -166,7 +198,8 @@ def default_policy(device: str, *, quiet: bool = False) -> Policy:
 
 def override_reason(override: Override) -> str:
     """How a report names `override`."""
-    return f"override of {override}" + (f": {override.reason}" if override.reason else "")
+    dtype = f" to {override.precision}" if override.dtype else ""
+    return f"override of {override}{dtype}" + (f": {override.reason}" if override.reason else "")
 
 
 def _own_policy(device: str) -> Policy:
@@ -191,6 +224,11 @@ def _winning_override(overrides: tuple[Override, ...], names: tuple[str, ...], s
     matching = [
         (override.selects_modules, index)
         for index, override in enumerate(overrides)
-        if set(names) & set(override.ops) and (index in scope or not override.selects_modules)
+        if set(names) & _reached(override) and (index in scope or not override.selects_modules)
     ]
     return overrides[max(matching)[1]] if matching else None
+
+
+def _reached(override: Override) -> set[str]:
+    inner = (products.COMPOSITES.get(name, name) for name in override.ops) if override.dtype == FLOAT8 else ()
+    return {*override.ops, *inner}

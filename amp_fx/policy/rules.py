@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Op
+from amp_fx.policy.products import Float8Product
 from amp_fx.support.errors import AmpFxError, ArgumentError, suggestion
 from amp_fx.support.invocation import Invocation
 
@@ -83,7 +84,7 @@ class CallInstead:
     call: Invocation
 
 
-Effect = CastOperands | CallInstead | None  # a meaning, for one call whose operands are known
+Effect = CastOperands | CallInstead | Float8Product | None  # a meaning, for one call whose operands are known
 
 
 def meaning_of(rule: Rule) -> Meaning:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+import torch
 from torch import fx, nn
 
 from amp_fx.compat import graphs, modules
@@ -11,6 +12,7 @@ from amp_fx.policy.overrides import Override, class_names
 from amp_fx.policy.rulebook import Rulebook, Scope
 from amp_fx.policy.rules import Rule
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8, LOW_DTYPES
 from amp_fx.support.errors import ArgumentError
 
 Classes = dict[str, tuple[str, ...]]  # the `class_names` of each module, by its path
@@ -27,6 +29,13 @@ class Region(NamedTuple):
     widens_inputs: bool = False
     override: int = -1  # the place in the policy of the override that `enabled` comes from
     operator_overrides: Scope = ()
+    dtype: torch.dtype | None = None  # of the block, if it has its own
+    has_float8: bool = False  # which is no dtype for a block
+
+    @property
+    def has_own_rules(self) -> bool:
+        """Whether operators inside do what no autocast block could make them."""
+        return self.has_float8 or bool(self.operator_overrides)
 
     @property
     def scope(self) -> Scope:
@@ -64,7 +73,10 @@ def _with_override(region: Region, override: Override, index: int) -> Region:
     if override.ops:
         return region._replace(operator_overrides=(*region.operator_overrides, index))
     enabled, widens = override.rule is Rule.LOWER, override.rule is Rule.FP32
-    return region._replace(enabled=enabled, widens_inputs=widens, override=index)
+    dtype = override.dtype if override.dtype in LOW_DTYPES else None
+    return region._replace(
+        enabled=enabled, widens_inputs=widens, override=index, dtype=dtype, has_float8=override.dtype == FLOAT8
+    )
 
 
 def _still_selected(override: Override, classes: Classes) -> list[str]:

@@ -9,9 +9,10 @@ from torch import nn
 
 from amp_fx.compat import locks
 from amp_fx.compat.state import Block, State
-from amp_fx.policy.policy import Policy, PolicySource
+from amp_fx.policy import idle_dtypes
+from amp_fx.policy.policy import Policy, PolicySource, document_of
 from amp_fx.policy.rulebook import Rulebook, default_policy
-from amp_fx.support import devices
+from amp_fx.support import devices, source
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import ArgumentError
 
@@ -56,6 +57,11 @@ class Settings(Options):
     def device(self) -> str:
         """The type of device whose tensors are cast."""
         return self.rulebook.device
+
+    @property
+    def first_to_overflow(self) -> torch.dtype:
+        """The 16-bit dtype in use that has the least range."""
+        return torch.float16 if torch.float16 in self.rulebook.dtypes else self.dtype
 
     def with_policy(self, policy: Policy) -> "Settings":
         """The same settings, under other rules."""
@@ -106,7 +112,7 @@ def settings_for(
     enabled = options.enabled
     if device is None:
         device = devices.infer_device(tensors_of(model, example))
-    device = devices.device_type(device)
+    device, is_dtype_known = devices.device_type(device), enabled or dtype is not None
     dtype = devices.checked_dtype(device, dtype, enabled is not False)
     if policy is None:
         policy = default_policy(device, quiet=enabled is False)
@@ -116,7 +122,20 @@ def settings_for(
             "model holds a ScriptModule, which follows autocast's own rules and would bypass the policy. "
             "Pass the unscripted model, or leave policy out."
         )
+    for named in rulebook.dtypes - {devices.FLOAT8}:
+        devices.checked_dtype(device, named, True)
+    if rulebook.dtypes:
+        idle_dtypes.warn(rulebook, model, dtype if enabled else None)
+    if is_dtype_known and enabled is not False:
+        warn_of_other_dtype(rulebook.policy, dtype)
     return Settings(rulebook=rulebook, dtype=dtype, **dataclasses.asdict(options))
+
+
+def warn_of_other_dtype(policy: Policy, dtype: torch.dtype) -> None:
+    """For a policy that was tuned for another low dtype than it runs in."""
+    if (tuned := document_of(policy).tuned) is not None and tuned.dtype != dtype:
+        wanted, given = map(devices.dtype_name, (tuned.dtype, dtype))
+        source.warn(f"The policy was tuned for {wanted}, and is used with {given}. Use {wanted}, or tune it again.")
 
 
 def tensors_of(model: nn.Module, example: Batch | None) -> list[torch.Tensor]:

@@ -8,11 +8,28 @@ from amp_fx.compat import dispatcher
 from amp_fx.support.errors import ArgumentError, suggestion
 
 LOW_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT8 = torch.float8_e4m3fn
+_DTYPE_NAMES = {
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float8_e4m3fn", "float8", "fp8"), FLOAT8),
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     """`float16` for `torch.float16`."""
     return str(dtype).removeprefix("torch.")
+
+
+def parsed_dtype(given: object, allowed: tuple[torch.dtype, ...] = (*LOW_DTYPES, FLOAT8)) -> torch.dtype:
+    """One of the `allowed` dtypes, given as itself or by a name such as `bf16`."""
+    name = str(given).strip().lower().removeprefix("torch.")
+    if (dtype := _DTYPE_NAMES.get(name)) is None or dtype not in allowed:
+        hint = "" if isinstance(given, torch.dtype) or dtype else suggestion(name, _DTYPE_NAMES)
+        raise ArgumentError(
+            f"The dtype {given!r} cannot be used here.{hint} Use {' or '.join(map(dtype_name, allowed))}."
+        )
+    return dtype
 
 
 def size_name(count: int) -> str:
@@ -87,5 +104,8 @@ def checked_dtype(device: str, dtype: object, enabled: bool) -> torch.dtype:
         return dtype or torch.float32
     dtype = dtype or torch.get_autocast_dtype(device)
     if enabled and dtype not in (usable := supported_dtypes(device)):
-        raise ArgumentError(f"dtype={dtype} cannot be used on {device}. Use {' or '.join(map(str, usable))}.")
+        hint = " float8 is for single layers: see Policy.override(..., dtype=) and tune(..., dtypes=)." * (
+            dtype == FLOAT8
+        )
+        raise ArgumentError(f"dtype={dtype} cannot be used on {device}. Use {' or '.join(map(str, usable))}.{hint}")
     return dtype

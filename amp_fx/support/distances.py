@@ -15,7 +15,7 @@ BUFFER_ALLOWANCE = 10  # times the error of an output. A running mean may be nea
 
 def default_rtol(dtype: torch.dtype) -> float:
     """The relative error that is usual in this low precision."""
-    return 4e-2 if dtype == torch.bfloat16 else 5e-3
+    return {torch.bfloat16: 4e-2, torch.float8_e4m3fn: 5e-2}.get(dtype, 5e-3)
 
 
 def relative_error(pairs: list[tuple[Tensor, Tensor]]) -> float:

@@ -11,6 +11,7 @@ from amp_fx.compat import dispatcher
 from amp_fx.compat.dispatcher import Op
 
 _LISTS = (list, tuple)
+_COUNTED_AS = "amp_fx_counted_as"
 
 
 @dataclass(slots=True)
@@ -59,6 +60,12 @@ class Invocation:
         return [named[name] for name in ("running_mean", "running_var") if named.get(name) is not None]
 
 
+def counted_as(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """Let a product whose first operand this is count as work in `dtype`, which it only emulates."""
+    vars(operand)[_COUNTED_AS] = dtype
+    return operand
+
+
 def count_flops(totals: dict[torch.dtype, int], invocation: Invocation, result: object) -> None:
     """Add the work of one call that has reached its kernel to `totals`, under its dtype."""
     from torch.utils.flop_counter import flop_registry
@@ -82,5 +89,5 @@ def count_flops(totals: dict[torch.dtype, int], invocation: Invocation, result: 
         work = 2 * args[-2].numel()
     else:
         return
-    dtype = invocation.tensors()[0].dtype
+    dtype = getattr(first := invocation.tensors()[0], _COUNTED_AS, first.dtype)
     totals[dtype] = totals.get(dtype, 0) + int(work)

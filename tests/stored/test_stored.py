@@ -119,3 +119,10 @@ def test_an_edited_bert(release):
     reference.load_state_dict(mixed.state_dict())
     reference.encoder.layer[0].intermediate.intermediate_act_fn = nn.Tanh()
     assert_same(mixed(**kwargs), eager(reference)(**kwargs))
+
+
+def test_a_policy_of_format_2_loads_whole(tmp_path):
+    policy = amp_fx.Policy.load(FOLDER / "policy-2.toml")
+    policy.save(tmp_path / "again.toml")
+    assert [override.dtype for override in policy.overrides] == [torch.bfloat16, torch.float8_e4m3fn]
+    assert (tmp_path / "again.toml").read_text() == (FOLDER / "policy-2.toml").read_text()
