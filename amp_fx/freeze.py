@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import fx, nn
 
-from amp_fx.compat import modules
 from amp_fx.module import away, examples, views
 from amp_fx.module.mixed import module_for, session_of
 from amp_fx.module.models import with_own_modules
@@ -14,8 +13,11 @@ from amp_fx.module.session import Session
 from amp_fx.passes import aliases, marks
 from amp_fx.passes.lower import Attribute
 from amp_fx.policy import Rule
-from amp_fx.runtime.frozen_weights import FrozenWeights, fits, warn_of_unfit
+from amp_fx.runtime.float8 import Quantised
+from amp_fx.runtime.frozen_weights import FrozenWeights
+from amp_fx.runtime.narrowing import fits, warn_of_unfit
 from amp_fx.support import copies
+from amp_fx.support.devices import FLOAT8, LOW_DTYPES
 from amp_fx.support.errors import ArgumentError, NoGraphError
 
 
@@ -63,7 +65,7 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
         for path, layer in weights.model.named_modules():
             for name, _ in layer.named_parameters(path) if isinstance(layer, nn.RNNBase) else ():
                 weights.by_name[name].needs.add(None)
-    rounded = weights.round(*_weights_to_round(frozen, learnt.session), frozen.settings.dtype) if compact else {}
+    rounded = weights.round(*_weights_to_round(frozen, learnt)) if compact else {}
     weights.separate(rounded, narrow=is_known)
     frozen.forget_graphs() if compact else frozen.forget_views()  # graphs have read the rounded weights as they were
     is_ready = frozen.settings.capture is not False and not weights.is_narrowing_pending and not frozen.is_away()
@@ -91,30 +93,52 @@ def _learn_needs(frozen: Session) -> _Learnt:
 # Which weights compact=True stores in the low dtype
 
 
-def _weights_to_round(session: Session, captured: Session) -> tuple[set[str], set[str]]:
-    """The names of the weights to round, and of those that must stay as they are, even if they are only ever cast."""
-    dtype, exempt = session.settings.dtype, _overridden(session) | _seen_in_graphs(captured)
-    wider = (torch.float32, torch.bfloat16) if dtype == torch.float16 else (torch.float32,)  # in range
-    weights = {
-        name: weight
-        for name, weight in session.model.named_parameters(remove_duplicate=False)
-        if weight.dim() >= 2 and weight.dtype in wider and type(weight) is nn.Parameter
+def _weights_to_round(session: Session, learnt: _Learnt) -> tuple[dict[str, torch.dtype], set[str]]:
+    """The dtype of each weight to round, and the names of those that must stay as they are, even if only ever cast."""
+    named = dict(session.model.named_parameters(remove_duplicate=False))
+    by_region, exempt = _dtypes_of_regions(session), _seen_in_graphs(learnt.session)
+    dtypes: dict[int, torch.dtype | None] = {}  # a tied weight has one for all its names
+    for name, weight in named.items():
+        dtype = None if name in exempt else by_region[name.rpartition(".")[0]]
+        if dtype == FLOAT8 and (
+            learnt.is_complete or isinstance(session.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        ):
+            dtype = session.settings.dtype  # unless its needs say otherwise. Else the first call will
+        dtypes[id(weight)] = dtype and dtypes.get(id(weight), dtype)
+    for found in session.frozen_weights.values():
+        low = [need for need in found.needs if need in LOW_DTYPES]
+        if dtypes.get(key := id(named.get(found.name))) and found.needs:
+            if len(found.needs) == 1 and isinstance(next(iter(found.needs)), Quantised):
+                dtypes[key] = FLOAT8
+            elif len(low) == 1 and low[0] in session.settings.rulebook.dtypes:
+                dtypes[key] = low[0]  # type: ignore[assignment]
+    chosen = {
+        name: dtype for name, weight in named.items() if (dtype := dtypes[id(weight)]) and _is_wider(weight, dtype)
     }
-    whole = {id(weight) for name, weight in weights.items() if name in exempt}
-    unfit = [name for name, weight in weights.items() if id(weight) not in whole and not fits(weight, dtype)]
+    unfit = [name for name, dtype in chosen.items() if not fits(named[name], dtype)]
     if unfit:
-        warn_of_unfit(unfit, dtype)
-    return {name for name, weight in weights.items() if id(weight) not in whole} - {*unfit}, set(unfit)
+        warn_of_unfit(unfit, chosen[unfit[0]])
+    return {name: dtype for name, dtype in chosen.items() if name not in unfit}, set(unfit)
 
 
-def _overridden(session: Session) -> set[str]:
-    """The tensors whose innermost module with a region has casting off."""
-    is_off = {"": False}
+def _is_wider(weight: nn.Parameter, dtype: torch.dtype) -> bool:
+    """Whether `weight` is a matrix that can be rounded to `dtype`. Float8 needs scales, and so is left out."""
+    wider = {torch.float16: (torch.float32, torch.bfloat16), torch.bfloat16: (torch.float32,)}  # in range
+    return weight.dim() >= 2 and weight.dtype in wider.get(dtype, ()) and type(weight) is nn.Parameter
+
+
+def _dtypes_of_regions(session: Session) -> dict[str, torch.dtype | None]:
+    """The low dtype in each module, by its innermost region. None where casting is off."""
+    overrides, low = session.settings.rulebook.policy.overrides, session.settings.dtype
+    found: dict[str, torch.dtype | None] = {}
     for path, _ in session.model.named_modules(remove_duplicate=False):
-        enabled = session.regions[path].enabled if path in session.regions else None
-        is_off[path] = is_off[path.rpartition(".")[0]] if enabled is None else not enabled
-    names = (name for name, _, _ in modules.tensor_slots(session.model, remove_duplicate=False))
-    return {name for name in names if is_off[name.rpartition(".")[0]]}
+        outer, region = found[path.rpartition(".")[0]] if path else low, session.regions.get(path)
+        if region is None or region.enabled is None:
+            found[path] = outer
+        else:
+            inherited = outer if outer in LOW_DTYPES else low
+            found[path] = (overrides[region.override].dtype or inherited) if region.enabled else None
+    return found
 
 
 def _seen_in_graphs(session: Session) -> set[str]:

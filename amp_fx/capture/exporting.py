@@ -12,7 +12,8 @@ from amp_fx.compat.patching import Overlay
 from amp_fx.passes.lower import Lowered, Target, Traced, lower
 from amp_fx.passes.regions import CallSite
 from amp_fx.passes.sharing import Form
-from amp_fx.runtime import context
+from amp_fx.passes.stored import SCALES
+from amp_fx.runtime import context, scaled_weights
 from amp_fx.runtime.casts import WideningWrites
 from amp_fx.runtime.regions import annotations
 from amp_fx.runtime.weights import Weight
@@ -42,7 +43,7 @@ def trace(
     """Call `run`, which `tracer` records, and make the casts among the new nodes explicit."""
     graph, site = tracer.graph, CallSite.current()
     with _in_original_dtypes(tracer, model, weights) as stored:
-        before = set(graph.nodes)
+        before, parameters = set(graph.nodes), list(model.parameters())
         with exports.on_each_node(tracer, _stamp), WideningWrites():
             result = run()
     graphs.drop_metadata_assertions(node for node in graph.nodes if node not in before)
@@ -50,7 +51,7 @@ def trace(
     flat_graphs.restore_origins(new_nodes, model)
     regions = frozenset(str(node.args[0]) for node in new_nodes if node.target is graphs.ENTER_AUTOCAST)
     outline = _outline(tracer, new_nodes, result)
-    traced, rulebook = Traced(graph, tracer.root, site, before=before), context.current().rulebook
+    traced, rulebook = Traced(graph, tracer.root, site, before=before, weights=parameters), context.current().rulebook
     lowered = lower(traced, rulebook, Target(Form.EXPORTED, stored, needs_one_dtype=needs_one_dtype))
     for widened in [node for node, weight in stored.items() if weight.is_narrowed]:
         graphs.replace(widened, widened.args[0])
@@ -107,9 +108,11 @@ def _in_original_dtypes(
         if (weight := weights.get(name)) is not None and weight.is_narrowed:
             if id(holder[key]) not in wide:
                 wide[id(holder[key])] = graphs.TO_COPY(holder[key], dtype=weight.dtype)
-                nodes[next(iter(reversed(tracer.graph.nodes)))] = weight
+                nodes[node := next(iter(reversed(tracer.graph.nodes)))] = weight
+                if weight.scales is not None:
+                    node.meta[SCALES] = exports.node_of(tracer, model.get_buffer(name + scaled_weights.SUFFIX))
             entries.append((holder, key, holder[key], wide[id(holder[key])]))
-        elif weight is not None and (node := exports.node_of(tracer, holder[key])) is not None:
-            nodes[node] = weight  # to learn how it is read
+        elif weight is not None and (read := exports.node_of(tracer, holder[key])) is not None:
+            nodes[read] = weight  # to learn how it is read
     with Overlay(entries):
         yield nodes

@@ -11,9 +11,13 @@ from amp_fx.support import source
 def warn_of_operators(rulebook: Rulebook) -> None:
     """For a graph of the whole model, in which no call is the operator that an override names."""
     for idle in rulebook.idle_overrides():
+        why = (
+            "no call reaches it, except in place or inside an operator that has a rule"
+            if idle.ops
+            else "nothing there is lowered"
+        )
         source.warn(
-            f"The override of {idle} has no effect here: no call reaches it, except in place or inside an operator "
-            "that has a rule. amp_fx.explain names the operators that have."
+            f"The override of {idle} has no effect here: {why}. amp_fx.explain names the operators that have rules."
         )
 
 

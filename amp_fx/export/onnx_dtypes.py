@@ -1,4 +1,4 @@
-"""bfloat16 in an ONNX graph. The standard allows it far more widely than onnxruntime has kernels for it."""
+"""bfloat16 and float8 in an ONNX graph. The standard allows them far more widely than onnxruntime has kernels."""
 
 from collections.abc import Iterable, Iterator
 
@@ -83,3 +83,34 @@ def _store_without_bfloat16(weight: ir.Value, graph: ir.Graph) -> None:
         graph.insert_before(graph[0], cast := _cast(weight, _WIDE))
         for user, place in uses:
             user.replace_input_with(place, cast.outputs[0])
+
+
+def quantise_to_float8(model: ir.Model) -> None:
+    """Let `QuantizeLinear` make each float8 value, and `DequantizeLinear` alone read it. The scales stay apart."""
+    graph, float8 = model.graph, ir.DataType.FLOAT8E4M3FN
+    one, zero = (
+        ir.val(name, const_value=ir.tensor(numpy.array(number, dtype.numpy()), name=name))
+        for name, number, dtype in (("float8.scale", 1, _WIDE), ("float8.zero_point", 0, float8))
+    )
+    sources = [weight for weight in graph.initializers.values() if weight.dtype == float8]
+    for node in graph.all_nodes():
+        if node.op_type == "Cast" and node.attributes["to"].value == float8:
+            node.op_type = "QuantizeLinear"
+            node.attributes.clear()
+            node.resize_inputs(3)
+            node.replace_input_with(1, one)
+            node.replace_input_with(2, zero)
+            sources.append(node.outputs[0])
+        else:  # a view, which now gets float32
+            for result in (result for result in node.outputs if result.dtype == float8):
+                result.dtype = _WIDE
+    for source in sources:
+        uses, node = list(source.uses()), ir.node("DequantizeLinear", [source, one])
+        node.outputs[0].dtype, node.outputs[0].shape = _WIDE, source.shape
+        maker = source.producer()
+        graph.insert_before(graph[0], node) if maker is None else maker.append(node)
+        for user, place in uses:
+            user.replace_input_with(place, node.outputs[0])
+    for constant in (one, zero):
+        graph.register_initializer(constant)
+    NameFixPass()(model)

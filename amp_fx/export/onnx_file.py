@@ -14,12 +14,13 @@ from amp_fx.export import onnx_names
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import marks, one_dtype
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError
 
 if TYPE_CHECKING:
     import onnxruntime
 
-_BFLOAT16_OPSET = 22  # the first in which convolution and pooling take bfloat16
+_LATE_OPSET = 22  # the first in which convolution and pooling take bfloat16. It can also quantise to float8
 
 
 def check_available() -> None:
@@ -45,15 +46,19 @@ def write(trace: Trace, path: Path) -> None:
     programs.drop_provenance(program)
     programs.drop_fixed_outputs(program, str, int, float)
     _warn_of_size_limits(program)
-    opset = _BFLOAT16_OPSET if _has_bfloat16(program) else None
+    has_float8 = _has(program, FLOAT8)
+    opset = _LATE_OPSET if has_float8 or _has(program, torch.bfloat16) else None
     with warnings.catch_warnings(action="ignore"), programs.quiet_logs(), programs.text_kept_out_of_code(program):
-        exported = torch.onnx.export(program, (), opset_version=opset, verbose=False)
-    assert exported is not None
+        exported = torch.onnx.export(program, (), opset_version=opset, verbose=False, optimize=False)
+        assert exported is not None
+        if has_float8:  # before a cast of a small weight is folded
+            onnx_dtypes.quantise_to_float8(exported.model)
+        exported.optimize()
     for node in exported.model.graph:
         node.metadata_props.clear()  # the source of each node, which can outweigh a small model
     if _needs_bfloat16(trace):
         onnx_dtypes.widen_where_no_kernel(exported.model)
-    elif _has_bfloat16(program):
+    elif _has(program, torch.bfloat16):
         onnx_dtypes.remove_bfloat16(exported.model)
     onnx_names.rename(exported.model.graph, trace)
     exported.save(path)
@@ -97,11 +102,12 @@ def _needs_bfloat16(trace: Trace) -> bool:
     """Whether the user or the model's author has asked for it. A checkpoint may merely come in it."""
     decisions = filter(None, map(marks.decision_of, graphs.all_nodes(trace.exported.graph_module)))
     asked = {found.site.state.dtype(device) for found in decisions for device in found.site.state.enabled}
-    return torch.bfloat16 in {trace.settings.dtype, *asked} and _has_bfloat16(trace.exported)
+    asked |= {trace.settings.dtype, *trace.settings.rulebook.dtypes}
+    return torch.bfloat16 in asked and _has(trace.exported, torch.bfloat16)
 
 
-def _has_bfloat16(program: torch.export.ExportedProgram) -> bool:
-    return any(tensor.dtype == torch.bfloat16 for node in program.graph.nodes for tensor in graphs.tensors_of(node))
+def _has(program: torch.export.ExportedProgram, dtype: torch.dtype) -> bool:
+    return any(tensor.dtype == dtype for node in program.graph.nodes for tensor in graphs.tensors_of(node))
 
 
 def _array(tensor: torch.Tensor) -> numpy.ndarray:

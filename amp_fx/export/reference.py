@@ -56,6 +56,9 @@ class Reference:
         """With casting off, and all in float32. Weights that freezing has rounded stay so."""
         session = session_of(self.mixed)
         model = copies.copy_model(copies.scratch(session.model, self.shares_weights), convert=copies.in_float32)
+        for name, weight in session.frozen_weights.items():
+            if weight.scales is not None:
+                modules.assign(model, name, nn.Parameter(weight.stored.float() * weight.scales, requires_grad=False))
         settings = replace(
             session.settings.with_policy(default_policy(session.settings.device, quiet=True)),
             enabled=False,

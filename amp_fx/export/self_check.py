@@ -48,7 +48,12 @@ def run(trace: Trace, path: Path, load: Load, *, is_exact: bool) -> None:
     if any(decision.is_random for decision in filter(None, map(marks.decision_of, trace.exported.graph.nodes))):
         _log.warning("export has not measured the file's error, since the model draws random numbers.")
     else:
-        _check_distances(actual, expected, fp32, distances.default_rtol(trace.settings.dtype))
+        _check_distances(
+            actual,
+            expected,
+            fp32,
+            max(map(distances.default_rtol, {trace.settings.dtype, *trace.settings.rulebook.dtypes})),
+        )
 
 
 def _in_fp32(model: reference.Reference, trace: Trace) -> reference.Results:

@@ -17,7 +17,7 @@ from amp_fx.policy.settings import Settings
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support import trees
 from amp_fx.support.batches import Batch
-from amp_fx.support.devices import LOW_DTYPES
+from amp_fx.support.devices import FLOAT8, LOW_DTYPES
 
 if TYPE_CHECKING:
     from amp_fx.capture.dynamo.captured import Captured
@@ -33,10 +33,10 @@ def restored(session: Session, result: object, batch: Batch, module: nn.Module, 
         wanted = of_graph(session, graph, batch)
     given = trees.dtypes(result)
     if wanted is None or len(wanted) != len(given):
-        if (low := _low_dtype(session)) not in given:
+        if (low := {_low_dtype(session), *settings.rulebook.dtypes}).isdisjoint(given):
             return result
         own = _own_dtype(session, module, batch)
-        wanted = [own if dtype == low else dtype for dtype in given]
+        wanted = [own if dtype in low - {FLOAT8} else dtype for dtype in given]
     # What the caller or the module holds must stay itself: a weight, or a list that the model fills as its cache.
     held = {id(tensor) for tensor in (*batch.tensors(), *module.buffers(recurse=False))}
     remaining, made = iter(wanted), dict[tuple[int, torch.dtype], Tensor]()

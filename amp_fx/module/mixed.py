@@ -266,6 +266,8 @@ def _in_mixed_precision(mixed: MixedModule, name: str, method: Callable[..., obj
     @functools.wraps(method)
     def run(*args: object, **kwargs: object) -> object:
         if name.startswith(_SAVING) and session.frozen is not None:
+            if any(weight.scales is not None for weight in session.frozen_weights.values()):
+                raise AmpFxError(f"Whoever loads what {name} writes would ignore the scales of float8. Use export.")
             with session.weights_in(WeightView.STORED):
                 return method(*args, **kwargs)
         result = call.call_method(session, name, in_its_region, Batch(args, kwargs))

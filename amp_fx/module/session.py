@@ -22,7 +22,7 @@ from amp_fx.passes.lower import Lowered
 from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
 from amp_fx.policy import Policy, selection
-from amp_fx.policy.settings import Settings
+from amp_fx.policy.settings import Settings, warn_of_other_dtype
 from amp_fx.runtime import context, eager, subgraphs, widening, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
 from amp_fx.runtime.frozen_weights import FrozenWeights
@@ -104,6 +104,7 @@ class Session:
         # For cached graphs, which run no Python that could change it. To make one takes 5% of a small model's call.
         self.spare_call = OnePerThread(functools.partial(Call, settings.rulebook, self.key))
         self.has_warned_of_device = False
+        self._asks_for_dtype = settings.enabled is None  # which only a caller's autocast tells
         self._unsupported: list[Break] = []
         self.regions: dict[str, selection.Region] = {}
         self._code: str | None = None
@@ -284,9 +285,13 @@ class Session:
         """What the wrappers and the dispatcher's kernel are to know of a call."""
         link, rulebook = vars(self.model).get(wrappers.LINK), self.settings.rulebook
         applications = link.applications if link else ()
-        return Call(
+        call = Call(
             rulebook, self.key, applications, self._with_regions if applications or not rulebook.is_native else None
         )
+        if rulebook.dtypes:
+            device, dtype, enabled = self.settings.autocast
+            call.low, call.model = torch.get_autocast_dtype(device) if enabled is None else dtype, self.model
+        return call
 
     def running(
         self,
@@ -300,6 +305,9 @@ class Session:
         """The weights, the autocast state, the policy and the regions of one call."""
         call, settings = self.new_call(), self.settings
         call.handler, call.run_step, call.run_compiled = handler, run_step, run_compiled
+        if self._asks_for_dtype and torch.is_autocast_enabled(settings.device):
+            self._asks_for_dtype = False
+            warn_of_other_dtype(settings.rulebook.policy, torch.get_autocast_dtype(settings.device))
         blocks = [self.installed(view), settings.block(previewing=previewing)]
         if call.install is not None:
             blocks.append(subgraphs.backward_under_policy())

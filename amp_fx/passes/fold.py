@@ -8,10 +8,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.passes import aliases, marks, stored
+from amp_fx.runtime import float8
 from amp_fx.runtime.weights import Recipe, laid_out_like_a_cast
 
 
@@ -30,19 +32,22 @@ def fold(graph: fx.Graph, places: Collection[int]) -> Folding:
     weights = {place: inputs[place] for place in places}
     sources = _sources(graph, weights.values())
     casts = {place: stored.casts_of(node, sources) if node in sources else None for place, node in weights.items()}
+    needs = {place: stored.need_of(node, casts[place]) for place, node in weights.items()}
     folded, constants = _without_growth(graph, sources)
     for node in folded.difference(inputs):
         marks.set_folded(node)
     order = list(weights.values())
     recipe = Recipe(
         places=tuple(weights),
-        needs=tuple(map(stored.read_dtype, casts.values())),
+        needs=tuple(needs.values()),
         sources=tuple(tuple(sorted(map(order.index, sources[node]))) for node in constants),
         tracked=tuple(map(_must_require_grad, constants)),
         evaluate=graphs.generate(_prologue(graph, order, sources, constants))[1],
     )
     kept = [place for place, node in enumerate(inputs) if node not in folded]
-    late_casts = {cast for found in casts.values() if stored.read_dtype(found) for cast in found or ()} - folded
+    late_casts = {
+        cast for place in weights if isinstance(needs[place], torch.dtype) for cast in casts[place] or ()
+    } - folded
     return Folding(_body(graph, folded, constants, late_casts), kept, recipe)
 
 
@@ -91,10 +96,16 @@ def _prologue(
     prologue = fx.Graph()
     store = prologue.placeholder("amp_fx_store")
     copies = {node: prologue.placeholder(node.name) for node in weights}
+    reads = ((cast, weight) for weight in weights for cast in stored.casts_of(weight) or ())
+    quantised = {cast: weight for cast, weight in reads if cast.target is float8.quantise}
     for node in graph.nodes:
         if node not in known or node in copies:
             continue
-        if (conversion := marks.conversion_of(node)) is None:
+        if node in quantised:  # it may be stored so
+            copies[node] = prologue.call_method(
+                "quantised", (store, copies[quantised[node]], copies[node.all_input_nodes[0]])
+            )
+        elif (conversion := marks.conversion_of(node)) is None:
             copies[node] = prologue.node_copy(node, copies.__getitem__)
         elif (given := node.all_input_nodes[0]).op == "placeholder":  # other graphs use the same cast
             copies[node] = prologue.call_method("get", (store, copies[given], conversion.dtype))

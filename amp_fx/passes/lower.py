@@ -15,6 +15,7 @@ from amp_fx.compat.state import State
 from amp_fx.compat.tensors import KeyPath, TreeSpec
 from amp_fx.passes import (
     aliases,
+    float8,
     fold,
     marks,
     one_dtype,
@@ -33,6 +34,7 @@ from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime.weights import Weight
 from amp_fx.support import source
 from amp_fx.support.batches import Batch
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError
 
 
@@ -103,6 +105,7 @@ class Traced:
     site: CallSite  # in which it starts
     signature: Signature = field(default_factory=Signature)
     before: Collection[fx.Node] = ()  # the nodes that were somebody else's work, and are left alone
+    weights: Collection[Tensor] = ()  # the values that parameters have in it
 
 
 @dataclass(frozen=True)
@@ -143,9 +146,13 @@ class Lowered:
     @property
     def changes_anything(self) -> bool:
         """False if the graph computes what it did when it was traced."""
-        return any(
-            decision.action and not isinstance(decision.action, Recurse) for _, decision in _decisions(self.graph)
-        )
+        actions = (decision.action for _, decision in _decisions(self.graph))
+        return self.has_float8 or any(action and not isinstance(action, Recurse) for action in actions)
+
+    @property
+    def has_float8(self) -> bool:
+        """Whether any product is in float8."""
+        return any(FLOAT8 in decision.flops for _, decision in _decisions(self.graph))
 
     @locks.cached_property
     def writes_to_inputs(self) -> bool:
@@ -181,13 +188,19 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
     def own_nodes() -> list[fx.Node]:
         return [node for node in graph.nodes if node not in traced.before]
 
-    planner = plan_by_name if form is Form.SYMBOLIC else plan
-    planned = planner.plan(own_nodes(), owner, traced.site, rulebook)
+    if form is Form.SYMBOLIC:
+        planned = plan_by_name.plan(own_nodes(), owner, traced.site, rulebook)
+    else:
+        planned = plan.plan(own_nodes(), owner, traced.site, rulebook, traced.weights)
     rewrite.rewrite(planned, owner, rulebook, form)
+    if form is Form.EXPORTED or target.constant_inputs is not None:
+        float8.drop_guards(graph, only_of_weights=form is not Form.EXPORTED)
     if form not in (Form.SYMBOLIC, Form.EXPORTED):  # these lack values, or outputs
         round_trips.drop(graph, may_call_runtime=form.runs_as_python)
+    # A call that a symbolic graph cannot open up says nothing yet of how it reads a weight.
+    is_partial = form is Form.SYMBOLIC and planned.any(lambda decision: isinstance(decision.action, RunOpaque))
     for node, weight in target.stored.items():
-        if not _widen_if_needed(node, weight, form):
+        if (weight.is_narrowed or not is_partial) and not _widen_if_needed(node, weight, form):
             stored.read_as_stored(node, weight, target.stored_on or weight.stored.device.type)
     inputs = graph.find_nodes(op="placeholder")
     for place, weight in target.rounded_inputs.items():
@@ -196,6 +209,8 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
     needs_grad = planned.any(lambda decision: decision.site.grad)
     if target.recomputes and needs_grad and folding is None and form.runs_as_python:
         recompute.mark(graph)
+    if form is Form.EXPORTED:
+        rewrite.expand_float8(own_nodes(), owner, rulebook)
     if target.needs_one_dtype:
         one_dtype.unify_dtypes(own_nodes())
     return Lowered(graph, owner, traced.signature, traced.site, planned.regions.final, needs_grad, folding)
@@ -203,7 +218,7 @@ def lower(traced: Traced, rulebook: Rulebook, target: Target) -> Lowered:
 
 def _widen_if_needed(node: fx.Node, weight: Weight, form: Form) -> bool:
     is_needed = (
-        weight.is_rounded and bool(node.users) and stored.read_dtype(stored.casts_of(node)) != weight.stored.dtype
+        weight.is_rounded and bool(node.users) and stored.need_of(node, stored.casts_of(node)) != weight.stored.dtype
     )
     if is_needed:
         weight.require(None)

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from amp_fx.compat import dispatcher, graphs
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import CallSite, Regions
+from amp_fx.policy.products import Float8Product
 from amp_fx.policy.rules import Demand, Precision, Rule
 
 
@@ -45,6 +46,15 @@ class CastInputs:
 
 
 @dataclass(frozen=True)
+class InFloat8:
+    """Replace a product by the calls that make it in float8."""
+
+    product: Float8Product
+    positions: tuple[int, ...]  # among the node's `operands`, of each tensor of the call
+    casts: tuple[Cast, ...]  # of the bias
+
+
+@dataclass(frozen=True)
 class SetDtype:
     """Ask for a float32 result: through `overload` for an aten call, else by keyword."""
 
@@ -57,6 +67,7 @@ class CastAtRunTime:
 
     meaning: Precision | Literal[Demand.FP32_RESULT]
     device: str
+    low: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class RunOpaque:
     """Run the call as it is, under autocast."""
 
 
-Action = CastInputs | SetDtype | CastAtRunTime | Inline | Recurse | RunOpaque | None
+Action = CastInputs | InFloat8 | SetDtype | CastAtRunTime | Inline | Recurse | RunOpaque | None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from amp_fx.passes.marks import (
     Cast,
     CastInputs,
     Decision,
+    InFloat8,
     Inline,
     Plan,
     Recurse,
@@ -34,6 +35,7 @@ from amp_fx.policy import Rule, rules
 from amp_fx.policy.rulebook import Rulebook, override_reason
 from amp_fx.runtime.context import is_cached_by_autocast
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError, TracingMismatch, first_line, pass_on_interrupt
 
 # These run their subgraphs as eager mode would. Others, such as flex_attention, have rules of their own.
@@ -43,16 +45,19 @@ _TRANSPARENT = {
 }  # fmt: skip
 
 
-def plan(nodes: Iterable[fx.Node], owner: nn.Module, site: CallSite, rulebook: Rulebook) -> Plan:
+def plan(
+    nodes: Iterable[fx.Node], owner: nn.Module, site: CallSite, rulebook: Rulebook, weights: Iterable[Tensor] = ()
+) -> Plan:
     """Decide on `nodes`, which start in `site`, and whose `get_attr` targets are in `owner`."""
+    storages = {*map(tensors.storage_id, weights)} - {0} if FLOAT8 in rulebook.dtypes else set()
     with tensors.no_modes():
-        return _Planner(rulebook).plan(list(nodes), owner, site)
+        return _Planner(rulebook, storages).plan(list(nodes), owner, site)
 
 
 class _Planner:
-    def __init__(self, rulebook: Rulebook) -> None:
+    def __init__(self, rulebook: Rulebook, weights: set[int]) -> None:
         self._rulebook = rulebook
-        self._prober = probe.Prober(rulebook)
+        self._prober = probe.Prober(rulebook, weights)
         self._opened: dict[str, Inline] = {}
         self._depth = 0  # of composites being opened
 
@@ -125,12 +130,19 @@ class _Planner:
             )
         elif not hit.changes_call and any(tensor.dtype == torch.float64 for tensor in given):
             reason, is_override = "float64 is never cast", False
+        elif hit.obstacle_to_float8:
+            reason = f"{reason}; it stays in 16 bits, since {hit.obstacle_to_float8}"
         name = dispatcher.packet_name(hit.op)
         return replace(decision, operator=name, rule=rule, reason=reason, is_override=is_override)
 
     def _direct_action(
         self, node: fx.Node, site: CallSite, seen: Observation, hit: Hit
-    ) -> CastInputs | SetDtype | None:
+    ) -> CastInputs | InFloat8 | SetDtype | None:
+        if hit.product is not None:
+            positions = (
+                next(place for place, value in enumerate(seen.inputs) if value is given) for given in hit.given
+            )
+            return InFloat8(hit.product, tuple(positions), tuple(self._casts(node, site, seen, hit)))
         if hit.overload is None:
             return CastInputs(tuple(self._casts(node, site, seen, hit)), hit.result_dtype)
         if node.target is hit.op:
@@ -145,7 +157,7 @@ class _Planner:
             position = next(place for place in free if seen.inputs[place] is tensor)
             free.remove(position)
             written = any(tensor is statistic for statistic in hit.statistics)
-            cacheable = hit.cached and site.state.cache and dtype == site.state.dtype(hit.device)
+            cacheable = hit.cached and site.state.cache and dtype == hit.verdict.low_dtype(site.state.dtype(hit.device))
             sharing = self._sharing(operands[position], site, hit, cacheable)
             is_weight = sharing in (Sharing.WEIGHT, Sharing.TRACKED_WEIGHT, Sharing.MAYBE_WEIGHT) and site.grad
             private = written or (seen.returns_its_cast and not is_weight)
@@ -165,7 +177,7 @@ class _Planner:
         return Sharing.MEMORY if site.grad and value.requires_grad else Sharing.VALUE
 
     def _inline(self, node: fx.Node, owner: nn.Module, site: CallSite, seen: Observation) -> Inline:
-        key = repr((composites.signature(node), id(node.target), site))
+        key = repr((composites.signature(node), id(node.target), site, self._prober.weights_among(node)))
         if key not in self._opened:
             graph = composites.open_up(node, site, self._prober)
             self._depth += 1

@@ -19,6 +19,7 @@ from amp_fx.policy import operators, rules
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.policy.rules import Demand, Meaning, Precision
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError
 
 # Composite operators that only move data, or call one kernel that no built-in table has a row for.
@@ -63,8 +64,9 @@ def _decide(node: fx.Node, owner: nn.Module, site: CallSite, rulebook: Rulebook)
         return Decision(site)
     if len(ruled) == 1 and (rule := ruled[0][1].rule) and _covers_call(node, name, meaning := rules.meaning_of(rule)):
         device, verdict = ruled[0]
-        action = _action(node, name, meaning, device)
-        return Decision(site, action, name, rule, verdict.reason, is_override=verdict.is_override)
+        if verdict.dtype != FLOAT8:  # which depends on shapes
+            action = _action(node, name, meaning, device, verdict.low_dtype(site.state.dtype(device)))
+            return Decision(site, action, name, rule, verdict.reason, is_override=verdict.is_override)
     return Decision(
         site, RunOpaque(), name, reason="opaque: what it calls depends on its inputs, which are not known yet"
     )
@@ -76,12 +78,12 @@ def _is_plain(op: Op, site: CallSite, rulebook: Rulebook) -> bool:
     return not dispatcher.is_composite(op) or dispatcher.packet_name(op).removeprefix("aten.") in _PLAIN_COMPOSITES
 
 
-def _action(node: fx.Node, name: str, meaning: Meaning, device: str) -> CastAtRunTime | None:
+def _action(node: fx.Node, name: str, meaning: Meaning, device: str, low: torch.dtype) -> CastAtRunTime | None:
     match meaning:
         case Precision():
-            return CastAtRunTime(meaning, device)
+            return CastAtRunTime(meaning, device, low)
         case Demand.FP32_RESULT:
-            return None if _names_dtype(node) else CastAtRunTime(meaning, device)
+            return None if _names_dtype(node) else CastAtRunTime(meaning, device, low)
         case Demand.REFUSAL:
             raise AmpFxError(rules.ban_message(name) + source.of_node(node).suffix)
         case Demand.NOTHING:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Never, NoReturn
 
@@ -13,11 +13,13 @@ from torch import Tensor, fx
 from amp_fx.compat import dispatcher, graphs, tensors
 from amp_fx.compat.dispatcher import Op
 from amp_fx.passes.regions import CallSite
-from amp_fx.policy import rules
+from amp_fx.policy import products, rules
+from amp_fx.policy.products import Float8Product
 from amp_fx.policy.rulebook import Rulebook, Verdict
 from amp_fx.policy.rules import CallInstead, CastOperands, Rule
 from amp_fx.runtime import context, eager
 from amp_fx.runtime.context import Call, Handler, PassOn
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError, first_line, pass_on_interrupt
 from amp_fx.support.invocation import Invocation, count_flops
 
@@ -37,11 +39,13 @@ class Hit:
     given: list[Tensor] = field(default_factory=list)
     statistics: list[Tensor] = field(default_factory=list)
     result: object = None
+    product: Float8Product | None = None
+    obstacle_to_float8: str = ""
 
     @property
     def changes_call(self) -> bool:
         """Whether the rule changes the call, which it does not if all is already as it wants."""
-        return bool(self.casts or self.overload or self.result_dtype)
+        return bool(self.casts or self.overload or self.result_dtype or self.product)
 
 
 @dataclass
@@ -107,17 +111,24 @@ def signature(node: fx.Node, describe: Callable[[object], object]) -> tuple[obje
 class Prober:
     """Probes with concrete sizes, where PyTorch runs the same C++ as in eager mode. Results are memoised."""
 
-    def __init__(self, rulebook: Rulebook) -> None:
-        self._rulebook = rulebook
+    def __init__(self, rulebook: Rulebook, weights: Container[int] = ()) -> None:
+        self._rulebook, self._weights = rulebook, weights  # by storage
         self._mode = tensors.new_fake_mode()
         self._seen: dict[object, Observation] = {}
 
     def observe(self, node: fx.Node, site: CallSite, **extra: object) -> Observation:
         """What `node` does at `site`, with `extra` keyword arguments added."""
-        key = (signature(node, concrete_description), site, repr(extra))
+        key = (signature(node, concrete_description), site, repr(extra), self.weights_among(node))
         if key not in self._seen:
             self._seen[key] = self._run(node, site, extra)
         return self._seen[key]
+
+    def weights_among(self, node: fx.Node) -> tuple[int, ...]:
+        """The positions of the `operands` that are weights, or are in the memory of one, if float8 has to know."""
+        given = enumerate(operands(node)) if self._weights else ()
+        return tuple(
+            place for place, operand in given if any(map(self._weights.__contains__, graphs.storages_of(operand)))
+        )
 
     @contextlib.contextmanager
     def at(self, site: CallSite, handler: Handler = eager.under_tracer) -> Iterator[None]:
@@ -138,7 +149,8 @@ class Prober:
             with self._mode, tensors.cpp_dispatcher():
                 fresh = functools.cache(lambda operand: tensors.tree_map(concrete_copy, graphs.value_of(operand)))
                 seen.inputs = [fresh(operand) for operand in operands(node)]
-                with self.at(site, _Observer(seen, log)), log:
+                weights = tensors.tensors_in([seen.inputs[place] for place in self.weights_among(node)])
+                with self.at(site, _Observer(seen, log, {*map(tensors.storage_id, weights)})), log:
                     seen.result = invoke(node, seen.inputs, **extra)
         except AmpFxError:
             raise
@@ -157,6 +169,8 @@ class Prober:
         seen.flops, seen.is_random = log.flops, log.is_random
         if any(self._is_fused_attention(hit) for hit in seen.hits):  # a host with no GPU picks the kernel in float32
             seen.flops = {tensors.tensors_in(seen.result)[0].dtype: sum(log.flops.values())}
+        if seen.direct_hit and seen.direct_hit.product:
+            seen.flops = {FLOAT8: sum(log.flops.values())}
         copies = {tensors.storage_id(copy) for _, copy in log.copies}
         seen.returns_its_cast = any(tensors.storage_id(tensor) in copies for tensor in tensors.tensors_in(seen.result))
         return seen
@@ -229,8 +243,8 @@ def _refuse_effect(effect: Never, op: Op) -> NoReturn:
 class _Observer:
     """Takes the place of the intercepting kernel, and records what it would do."""
 
-    def __init__(self, seen: Observation, log: _OperatorLog) -> None:
-        self._seen, self._log = seen, log
+    def __init__(self, seen: Observation, log: _OperatorLog, weights: Container[int]) -> None:
+        self._seen, self._log, self._weights = seen, log, weights
         self._arrivals: list[tuple[Invocation, object]] | None = None
 
     def __call__(self, call: Call, invocation: Invocation, pass_on: PassOn) -> object:
@@ -254,7 +268,13 @@ class _Observer:
             hit.result = self._follow_kernel(hit, invocation, pass_on)
             return hit.result
         rule = verdict.rule if enabled and verdict.rule else Rule.KEEP
-        effect = rules.effect_of(rule, invocation, device, torch.get_autocast_dtype(device))
+        low = verdict.low_dtype(torch.get_autocast_dtype(device))
+        effect = rules.effect_of(rule, invocation, device, low)
+        if enabled and verdict.dtype == FLOAT8:
+            found = products.in_float8(
+                invocation, device, low, lambda given: tensors.storage_id(given) in self._weights
+            )
+            effect, hit.obstacle_to_float8 = (effect, found) if isinstance(found, str) else (found, "")
 
         def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             hit.casts.append((tensor, dtype))
@@ -263,6 +283,8 @@ class _Observer:
         match effect:
             case CallInstead(other):
                 hit.overload = other.op
+            case Float8Product():
+                hit.product = effect
             case CastOperands() | None:
                 pass  # `cast` records all that they do
             case _:

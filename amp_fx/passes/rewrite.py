@@ -1,6 +1,7 @@
 """Rewrite: carries out a plan. It decides nothing, except which uses share a cast."""
 
 import operator
+from dataclasses import replace
 from typing import assert_never
 
 import torch
@@ -8,18 +9,20 @@ from torch import fx, nn
 
 from amp_fx.compat import graphs, state, tensors
 from amp_fx.compat.dispatcher import Op
-from amp_fx.passes import marks, probe
+from amp_fx.passes import composites, float8, marks, probe
 from amp_fx.passes.marks import (
     CastAtRunTime,
     CastInputs,
     Conversion,
     Decision,
+    InFloat8,
     Inline,
     Plan,
     Recurse,
     RunOpaque,
     SetDtype,
 )
+from amp_fx.passes.regions import Regions
 from amp_fx.passes.sharing import Caster, Form, cast_name
 from amp_fx.policy import rules
 from amp_fx.policy.rulebook import Rulebook
@@ -57,10 +60,13 @@ class _Rewriter:
             match decision.action:
                 case CastInputs() as action:
                     self._cast_inputs(node, action, decision)
+                case InFloat8() as action:
+                    self._cast_inputs(node, CastInputs(action.casts), decision)
+                    float8.write_out(node, action, decision)
                 case SetDtype(overload):
                     _set_dtype(node, overload)
                 case CastAtRunTime() as action:
-                    self._cast_at_run_time(node, action, decision.site.state.dtype(action.device))
+                    self._cast_at_run_time(node, action)
                 case Inline() as action:
                     self._inline(node, action)
                 case Recurse(bodies):
@@ -95,8 +101,8 @@ class _Rewriter:
             graphs.set_value(result, graphs.value_of(node), like=node)  # the one with the right aliases
             node.replace_all_uses_with(result, delete_user_cb=lambda user: user is not result)
 
-    def _cast_at_run_time(self, node: fx.Node, action: CastAtRunTime, low: torch.dtype) -> None:
-        graph, operands = node.graph, probe.operands(node)
+    def _cast_at_run_time(self, node: fx.Node, action: CastAtRunTime) -> None:
+        graph, operands, low = node.graph, probe.operands(node), action.low
         if action.meaning is Demand.FP32_RESULT:
             first = node.args[0] if node.args else operands[0]
             node.update_kwarg("dtype", graph.call_function(runtime.fp32_if_eligible, (first, action.device)))
@@ -173,6 +179,23 @@ class _Rewriter:
             graphs.retarget(node, runtime.forget_weight_casts)
         else:
             node.graph.erase_node(node)
+
+
+def expand_float8(nodes: list[fx.Node], owner: nn.Module, rulebook: Rulebook) -> None:
+    """For export: replace the calls of `runtime.float8` among `nodes` by the aten operators that they make."""
+    rewriter, prober = _Rewriter(owner, rulebook, Form.EXPORTED), probe.Prober(rulebook)
+    opened: dict[str, fx.Graph] = {}
+    with tensors.no_modes():
+        for node in filter(float8.is_written_out, nodes):
+            decision = marks.decision_of(node)
+            assert decision is not None
+            plain = Decision(replace(decision.site, state=decision.site.state.off()), pure=True)
+            if (key := repr(composites.signature(node))) not in opened:
+                opened[key] = composites.open_up(node, plain.site, prober)
+            calls = [inner for inner in opened[key].nodes if inner.op == "call_function"]
+            decisions = dict.fromkeys(calls, plain) | dict.fromkeys(calls[-1:], replace(decision, action=None))
+            inner = Plan(Regions({}, [], plain.site.state), decisions)
+            rewriter.visit(node, replace(decision, action=Inline(opened[key], inner)))
 
 
 def _set_dtype(node: fx.Node, overload: Op | None) -> None:

@@ -1,4 +1,4 @@
-"""How a graph reads a frozen weight that is stored in 16 bits.
+"""How a graph reads a frozen weight that is stored in 16 bits, or in float8.
 
 One that is only ever cast to one dtype is narrowed: it is stored in that dtype alone, and its casts are dropped.
 One that is stored rounded, and that float32 reads, is widened as late as can be.
@@ -17,19 +17,24 @@ from torch import Tensor, fx
 
 from amp_fx.compat import graphs, tensors
 from amp_fx.passes import aliases, marks
+from amp_fx.passes import float8 as float8_pass
 from amp_fx.passes.marks import Conversion
 from amp_fx.passes.sharing import Caster, Form
-from amp_fx.runtime.weights import Weight
+from amp_fx.runtime import float8
+from amp_fx.runtime.float8 import Quantised
+from amp_fx.runtime.weights import Need, Weight
 from amp_fx.support.errors import AmpFxError
+
+SCALES = marks.PREFIX + "scales"  # on the node of a weight that is stored in float8: the node of its scales
 
 
 def casts_of(node: fx.Node, allowed: Container[fx.Node] | None = None) -> list[fx.Node] | None:
-    """The casts that read `node`, straight away or through views. None if anything else reads its values."""
+    """The casts and quantisations that read `node`, straight away or through views. None if anything else does."""
     found = []
     for user in node.users:
         if allowed is not None and user not in allowed:
             return None
-        if marks.conversion_of(user) and user.args[0] is node:
+        if (marks.conversion_of(user) or user.target is float8.quantise) and user.args[0] is node:
             found.append(user)
         elif aliases.is_view_of(user, node) and (behind := casts_of(user, allowed)) is not None:
             found += behind
@@ -38,19 +43,30 @@ def casts_of(node: fx.Node, allowed: Container[fx.Node] | None = None) -> list[f
     return found
 
 
-def read_dtype(casts: list[fx.Node] | None, device: str | None = None) -> torch.dtype | None:
-    """The one dtype that all these casts give on `device`, if there is one."""
-    conversions = filter(None, map(marks.conversion_of, casts or ()))
-    dtypes = {conversion.dtype if conversion.device in (None, device) else None for conversion in conversions}
-    return dtypes.pop() if len(dtypes) == 1 else None
+def need_of(weight: fx.Node, casts: list[fx.Node] | None, device: str | None = None) -> Need:
+    """The one form in which all these casts read `weight` on `device`, if there is one."""
+
+    def need(cast: fx.Node) -> Need:
+        if (conversion := marks.conversion_of(cast)) is None:
+            return (_rows(cast, weight) or [None])[0]
+        return conversion.dtype if conversion.device in (None, device) else None
+
+    needs = set(map(need, casts or ()))
+    return needs.pop() if len(needs) == 1 else None
+
+
+def _rows(quantisation: fx.Node, weight: fx.Node) -> tuple[Quantised, slice] | None:
+    return float8.rows_in(graphs.value_of(quantisation.all_input_nodes[0]), graphs.value_of(weight))
 
 
 def read_as_stored(node: fx.Node, weight: Weight, device: str) -> None:
     """Tell `weight` how `node` is read. If it is narrowed, let `node` have its dtype, and drop the casts."""
     if node.users:
-        weight.require(read_dtype(casts_of(node), device))
+        weight.require(need_of(node, casts_of(node), device))
     if not weight.is_narrowed:
         return
+    for quantisation in (casts_of(node) or ()) if weight.scales is not None else ():
+        _read_scales(quantisation, node)
     pending = [node]
     while pending:
         view = pending.pop()
@@ -59,10 +75,26 @@ def read_as_stored(node: fx.Node, weight: Weight, device: str) -> None:
                 narrowed = tensors.tree_map_only(Tensor, lambda tensor: tensor.to(weight.stored.dtype), value)
             graphs.set_value(view, narrowed, like=view)
         for user in list(view.users):
+            if float8_pass.is_written_out(user):
+                continue
             if (conversion := marks.conversion_of(user)) is None:
                 pending.append(user)
             elif view is node and not conversion.is_private:  # the cast of a view stays, since it may close gaps
                 graphs.replace(user, node)
+
+
+def _read_scales(quantisation: fx.Node, weight: fx.Node) -> None:
+    """Put the stored values, and the stored scales of their rows, in the place of what would be computed."""
+    scales, (_, rows) = weight.meta[SCALES], _rows(quantisation, weight)  # type: ignore[misc]
+    with quantisation.graph.inserting_before(quantisation), tensors.no_modes():
+        for op, *args in ((aten.view.default, [-1, 1]), (aten.slice.Tensor, 0, rows.start, rows.stop, rows.step)):
+            with tensors.fake_mode_of(graphs.value_of(scales)):
+                value = op(graphs.value_of(scales), *args)
+            graphs.set_value(scales := scales.graph.call_function(op, (scales, *args)), value, like=weight)
+            marks.inherit_origin(scales, quantisation)
+    for part in list(quantisation.users):
+        graphs.replace(part, scales if part.args[1] else quantisation.args[0])
+    quantisation.graph.erase_node(quantisation)
 
 
 # Widening

@@ -14,7 +14,7 @@ from amp_fx.passes.lower import Lowered
 from amp_fx.passes.marks import Backward, Decision, RunOpaque, operator_name
 from amp_fx.policy.rules import Demand, Precision, meaning_of
 from amp_fx.support import source
-from amp_fx.support.devices import LOW_DTYPES, dtype_name, size_name
+from amp_fx.support.devices import FLOAT8, LOW_DTYPES, dtype_name, size_name
 
 OPAQUE = "opaque"
 NO_SIZES = "Sizes and FLOPs are unknown until the model has example inputs, or has been called."
@@ -89,7 +89,7 @@ def read(lowered: list[Lowered], breaks: list[Break]) -> list[Step]:
 
 def tone(precision: str) -> str:
     """The family of a precision, which decides its colour."""
-    if precision in map(dtype_name, LOW_DTYPES):
+    if precision in map(dtype_name, (*LOW_DTYPES, FLOAT8)):
         return "low"
     return {OPAQUE: OPAQUE, "": "unknown", "mixed": "mixed"}.get(precision, "full")
 
@@ -151,6 +151,8 @@ def _first_call(cast: fx.Node) -> fx.Node:
 
 
 def _precision(row: Row, decision: Decision) -> str:
+    if FLOAT8 in decision.flops:
+        return dtype_name(FLOAT8)
     if row.rule == OPAQUE or row.dtypes_out:
         return OPAQUE if row.rule == OPAQUE else row.dtypes_out[0]
     meaning = decision.rule and meaning_of(decision.rule)  # in a symbolic graph, only the rule can tell

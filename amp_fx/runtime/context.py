@@ -12,6 +12,7 @@ from amp_fx.compat import dispatcher, simulation, state, tensors, tracers
 from amp_fx.compat.patching import patch
 from amp_fx.compat.state import State
 from amp_fx.policy.rulebook import Rulebook, Scope
+from amp_fx.runtime.weights import StandIn
 from amp_fx.support.batches import Batch
 from amp_fx.support.invocation import Invocation
 from amp_fx.support.threads import PerThread
@@ -71,7 +72,12 @@ def shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The cast that autocast's cache has or gets, unless that cannot serve. It has a history even under `no_grad`."""
     is_in_block = bool(state.nesting()) and torch.is_autocast_cache_enabled()
     with torch.enable_grad():
-        if not (_is_real(weight) and is_in_block and torch.get_autocast_dtype(weight.device.type) == dtype):
+        if not (_is_real(weight) and is_in_block):
+            return Tensor.to(weight, dtype)
+        low, call = torch.get_autocast_dtype(weight.device.type), active.value
+        if call is not None and dtype in call.rulebook.dtypes and dtype != (call.low or low):
+            return _cast_beside_cache(weight, dtype)
+        if dtype != low:
             return Tensor.to(weight, dtype)
         cast, version = dispatcher.cached_cast(weight), tensors.version(weight)
         if cast.dtype != dtype or not cast.requires_grad:  # another region has filled the cache
@@ -82,6 +88,14 @@ def shared_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
+def _cast_beside_cache(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast to an override's dtype, which lasts as long as the cache. There it would pass for the usual one."""
+    casts, key = state.beside_cache(), (id(weight), dtype, tensors.version(weight))
+    if key not in casts:
+        casts[key] = weight, Tensor.to(weight, dtype)
+    return casts[key][1]
+
+
 @dataclass(slots=True)
 class Call:
     """One call of a model in mixed precision."""
@@ -90,11 +104,22 @@ class Call:
     key: str = ""  # under which modules have the regions of this call
     applications: tuple[str, ...] = ()  # the keys of the applied models whose modules are already in this call
     install: Callable[[], AbstractContextManager[object]] | None = None  # puts the regions on the modules again
+    low: torch.dtype | None = None  # at its start, if overrides name other dtypes
+    model: nn.Module | None = None  # likewise
     casts: WeightCasts = field(default_factory=WeightCasts)
     scope: Scope = ()
     handler: Handler | None = None  # for tracers and observers, in place of simply following the policy
     run_step: RunModule | None = None  # for the modules that a method calls
     run_compiled: RunModule | None = None  # for the modules that the model has given to `torch.compile`
+    _weights: set[int] | None = None
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a parameter, or is in the memory of one."""
+        if tensors.is_in_parameter(tensor) or isinstance(tensor, StandIn):
+            return True
+        if self._weights is None:
+            self._weights = {*map(tensors.storage_id, self.model.parameters() if self.model else ())} - {0}
+        return tensors.storage_id(tensor) in self._weights
 
 
 active: PerThread[Call] = PerThread()

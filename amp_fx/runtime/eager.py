@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import NoReturn, assert_never
+from typing import Any, NoReturn, assert_never
 
 import torch
 from torch import Tensor
@@ -16,13 +16,15 @@ from torch import Tensor
 from amp_fx.compat import dispatcher, tensors, tracers
 from amp_fx.compat.dispatcher import Keys, Op
 from amp_fx.compat.state import State
-from amp_fx.policy import operators, rules
+from amp_fx.policy import operators, products, rules
+from amp_fx.policy.products import Float8Product
 from amp_fx.policy.rulebook import Rulebook, Scope
 from amp_fx.policy.rules import CallInstead, CastOperands, Effect
-from amp_fx.runtime import context, regions
+from amp_fx.runtime import context, float8, regions
 from amp_fx.runtime.context import Call, Handler, PassOn
 from amp_fx.runtime.weights import StandIn
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.invocation import Invocation
 
@@ -65,8 +67,21 @@ def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[T
                     if own is not (copy := converted.updated_statistics()[place]):
                         own.copy_(copy)
                 return result
+            case Float8Product():
+                given = invocation.tensors()
+                bias = None if effect.bias is None else given[effect.bias]
+                bias = bias if bias is None or bias.dtype == effect.dtype else cast(bias, effect.dtype)
+                return float8.build(effect, given, bias, _AtOnce())
             case _:
                 assert_never(effect)
+
+
+class _AtOnce:
+    def __call__(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        return args[0].quantised() if function is float8.quantise and isinstance(args[0], StandIn) else function(*args)
+
+    def example(self, value: Tensor) -> Tensor:
+        return value
 
 
 def _kernel(op: Op, keys: Keys, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -94,7 +109,7 @@ def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced
         return pass_on(verdict is not None)
     if rules.refuses(verdict.rule) and not traced:
         raise AmpFxError(rules.ban_message(dispatcher.packet_name(invocation.op)) + source.of_caller().suffix)
-    low = torch.get_autocast_dtype(device)
+    low = verdict.low_dtype(torch.get_autocast_dtype(device))
 
     def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, StandIn) and tracers.traced_below_autocast():  # whose graph must hold the stored weight
@@ -105,6 +120,10 @@ def follow_policy(call: Call, invocation: Invocation, pass_on: PassOn, *, traced
         is_beside_autocast = call.rulebook.has_native_table and call.handler is None  # which alone hears of a clearing
         return context.shared_cast(tensor, dtype) if is_beside_autocast else call.casts.cast(tensor, dtype)
 
+    if verdict.dtype == FLOAT8 and not traced:  # a tracer needs only the result's dtype, which is the same
+        product = products.in_float8(invocation, device, low, call.is_weight)
+        if isinstance(product, Float8Product):
+            return apply(product, invocation, device, cast)
     return apply(rules.effect_of(verdict.rule, invocation, device, low), invocation, device, cast)
 
 

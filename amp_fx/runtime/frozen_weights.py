@@ -17,9 +17,11 @@ from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, modules, switches, tensors, writes
 from amp_fx.compat.patching import Overlay
+from amp_fx.runtime import float8, scaled_weights
+from amp_fx.runtime.float8 import Quantised
+from amp_fx.runtime.narrowing import fits, only_need, refuse_unfit, warn_of_unfit
 from amp_fx.runtime.weights import TRACED_AS, Originals, Recipe, StandIn, Weight, WeightView
 from amp_fx.support import copies, source, trees
-from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import AmpFxError
 from amp_fx.support.threads import Turns
 
@@ -71,7 +73,14 @@ class FrozenWeights:
         self.by_name = {
             name: self._weights.setdefault(
                 id(holder[key]),
-                Weight(name, holder[key], *self._originals[name], name in self._rounded, needs.get(name, set())),
+                Weight(
+                    name,
+                    holder[key],
+                    *self._originals[name],
+                    name in self._rounded,
+                    needs.get(name, set()),
+                    scaled_weights.find(self.model, name, holder[key], self._originals),
+                ),
             )
             for name, holder, key in self._slots
         }
@@ -147,6 +156,9 @@ class FrozenWeights:
         held = map(self.readable, (*self.model.parameters(), *self.model.buffers()))
         if convert is not None and all(convert(tensor) is tensor for tensor in held):
             return self.model  # type: ignore[return-value]
+        scaled = (weight.stored for weight in self.by_name.values() if weight.scales is not None)
+        if convert is not None and any(convert(stored[:0]).dtype != stored.dtype for stored in scaled):
+            raise AmpFxError(scaled_weights.NO_CONVERSION)
         with self._turns.take(WeightView.STORED) as turn, self._lock:
             if turn is not WeightView.STORED:
                 raise AmpFxError("A frozen module cannot be converted or loaded from inside one of its own calls.")
@@ -199,6 +211,11 @@ class FrozenWeights:
         weight = self._weights.get(id(stored))
         return stored.to(dtype) if weight is None else weight.cast(dtype)
 
+    def quantised(self, stored: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """The float8 values and the scales of a view of a tensor."""
+        weight = self._weights.get(id(stored))
+        return float8.quantise(matrix) if weight is None else weight.quantised(matrix)
+
     # Constants
 
     def constant_inputs(self, inputs: Mapping[int, Tensor], lasting: Iterable[int]) -> list[int]:
@@ -214,9 +231,9 @@ class FrozenWeights:
             self.constants(recipe, inputs)
 
     def _require(self, recipe: Recipe, inputs: Sequence[object]) -> None:
-        for place, dtype in zip(recipe.places, recipe.needs, strict=True):
+        for place, need in zip(recipe.places, recipe.needs, strict=True):
             if (weight := self._weights.get(id(inputs[place]))) is not None:
-                weight.require(dtype)
+                weight.require(need)
 
     def constants(self, recipe: Recipe, inputs: Sequence[object]) -> list[object]:
         """The constants of a folded graph, for these inputs."""
@@ -283,19 +300,19 @@ class FrozenWeights:
         self._replace(values)
         return bool(values)
 
-    def round(self, names: set[str], whole: set[str], dtype: torch.dtype) -> dict[Weight, Tensor]:
+    def round(self, dtypes: Mapping[str, torch.dtype], whole: set[str]) -> dict[Weight, Tensor]:
         """The values for `separate`, of the weights that are stored compact. Those named in `whole` stay float32."""
-        self._rounded |= names
+        self._rounded |= {*dtypes}
         for path, module in self.model.named_modules():
-            if keys := [key for key, _ in module.named_parameters(recurse=False) if f"{path}.{key}" in names]:
-                module.register_load_state_dict_pre_hook(functools.partial(refuse_unfit, keys, dtype))
+            if keys := [key for key, _ in module.named_parameters(recurse=False) if f"{path}.{key}" in dtypes]:
+                module.register_load_state_dict_pre_hook(functools.partial(refuse_unfit, keys))
         for name in whole:
             self.by_name[name].needs.add(None)
         with torch.inference_mode(False):
             return {
-                weight: weight.stored.detach().to(dtype)
+                weight: weight.stored.detach().to(dtypes[weight.name])
                 for weight in set(self.by_name.values())
-                if weight.name in names
+                if weight.name in dtypes
             }
 
     def own_memory(self) -> None:
@@ -331,9 +348,17 @@ class FrozenWeights:
             weight.casts.clear()
         self._constants.clear()
         self._latest.clear()
-        dtypes = {weight: _narrow_dtype(weight) for weight in self.by_name.values() if weight not in skipped}
+        needs = {weight: only_need(weight) for weight in self.by_name.values() if weight not in skipped}
         with torch.inference_mode(False):
-            return {weight: weight.stored.to(dtype) for weight, dtype in dtypes.items() if dtype is not None}
+            values = {weight: weight.stored.to(need) for weight, need in needs.items() if isinstance(need, torch.dtype)}
+            for weight, need in needs.items():
+                if isinstance(need, Quantised):
+                    names = [name for name, found in self.by_name.items() if found is weight]
+                    if all(scaled_weights.has_room(self.model, name) for name in names):
+                        values[weight], scales = need.of(weight.stored)
+                        for name in names:
+                            scaled_weights.attach(self.model, name, scales)
+        return values
 
     def _replace(self, values: dict[Weight, Tensor]) -> None:
         new = {id(weight.stored): copies.like(weight.stored, value, False) for weight, value in values.items()}
@@ -342,45 +367,7 @@ class FrozenWeights:
         self._refresh()
 
 
-def fits(weight: Tensor, dtype: torch.dtype, *, may_vanish: bool = False) -> bool:
-    """Whether `weight` can be stored in `dtype`: its largest value neither overflows nor is lost."""
-    peak = 0 if weight.is_meta or tensors.is_fake(weight) or weight.dtype == dtype else tensors.peak(weight)
-    return (may_vanish or peak == 0 or torch.finfo(dtype).tiny <= peak) and peak <= torch.finfo(dtype).max
-
-
-def refuse_unfit(
-    keys: list[str], dtype: torch.dtype, module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object
-) -> None:
-    """A hook on each submodule with compact weights, which cannot widen them when it is loaded by itself."""
-    for key in keys:
-        if getattr(module, key).dtype == dtype and prefix + key in state and not fits(state[prefix + key], dtype):
-            raise AmpFxError(
-                f"The values for {prefix + key!r} do not fit the range of {dtype_name(dtype)}, in which compact=True "
-                "stores it. Load them through the whole frozen module, with strict=False, which keeps it in full."
-            )
-
-
-def warn_of_unfit(names: list[str], dtype: torch.dtype) -> None:
-    """Say that these weights stay as they are."""
-    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    source.warn(
-        f"compact=True keeps {names[0]!r}{more} in full: the values do not fit the range of {dtype_name(dtype)}."
-    )
-
-
 def _tracked(value: Value, requires_grad: bool) -> Value:
     if requires_grad and isinstance(value, Tensor):
         return copies.stand_in(value, copies.like(value, value.detach(), True))  # type: ignore[return-value]
     return value
-
-
-def _narrow_dtype(weight: Weight) -> torch.dtype | None:
-    if weight.is_narrowed or len(weight.needs) != 1 or (dtype := next(iter(weight.needs))) is None:
-        return None
-    if type(weight.stored) not in (Tensor, nn.Parameter) and not tensors.is_fake(weight.stored):  # such as a DTensor
-        return None
-    if not dtype.is_floating_point or dtype == weight.dtype or dtype.itemsize > weight.dtype.itemsize:
-        return None
-    keeps_layout = torch.empty_like(weight.stored, device="meta").stride() == weight.stored.stride()
-    # One that its cast destroys keeps its values, so that `export` can tell what is lost.
-    return dtype if keeps_layout and fits(weight.stored, dtype, may_vanish=weight.stored.dim() < 2) else None

@@ -44,13 +44,13 @@ def enter(region: Region, method: Callable[..., object], /, *args: object, **kwa
 @functools.partial(dispatcher.untraced, callees=False)
 def run_inside(region: Region, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Call `function` as the code of a module with this region would."""
-    device, enabled = region.device, region.enabled
+    device, dtype, enabled = region.device, region.dtype, region.enabled
     if torch.compiler.is_dynamo_compiling():
-        with contextlib.nullcontext() if enabled is None else torch.autocast(device, enabled=enabled):  # noqa: SIM117
+        with contextlib.nullcontext() if enabled is None else torch.autocast(device, dtype, enabled):  # noqa: SIM117
             with fx.traceback.annotate(annotations(region.scope)):
                 return function(*args, **kwargs)
     if enabled is not None and _is_recorded():  # a tracer sees autocast blocks, and no other change of the state
-        with torch.autocast(device, enabled=enabled):
+        with torch.autocast(device, dtype, enabled):
             return _in_scope(region, function, args, kwargs)
     return _in_scope(region, function, args, kwargs)
 
@@ -67,26 +67,39 @@ def _in_scope(
     outer = _enter_scope(region)
     try:
         # Dynamo would reuse a graph that it has made of this code outside the scope of an override of operators.
-        return _without_dynamo(function, args, kwargs) if region.operator_overrides else function(*args, **kwargs)
+        return _without_dynamo(function, args, kwargs) if region.has_own_rules else function(*args, **kwargs)
     finally:
         _leave_scope(region.device, *outer)
 
 
 @dispatcher.untraced
-def _enter_scope(region: Region) -> tuple[context.Call, Scope, bool, bool | None]:
+def _enter_scope(region: Region) -> tuple[context.Call, Scope, bool, bool | None, torch.dtype | None]:
     """`torch.autocast` would take as long as a small layer does. Returns what `_leave_scope` needs."""
     call, was_enabled = context.current(), torch.is_autocast_enabled(region.device)
     scope, call.scope = call.scope, (*call.scope, *region.scope)
     if region.enabled is not None:
         state.set_enabled(region.device, region.enabled)
-    intercepted = dispatcher.set_intercepting(dispatcher.OVERRIDES, True) if region.operator_overrides else None
-    return call, scope, was_enabled, intercepted
+    intercepts = region.has_own_rules or region.dtype is not None  # autocast's cache does not tell dtypes apart
+    intercepted = dispatcher.set_intercepting(dispatcher.OVERRIDES, True) if intercepts else None
+    outer_dtype = region.dtype and torch.get_autocast_dtype(region.device)
+    if region.dtype is not None:
+        state.set_dtype(region.device, region.dtype)
+    return call, scope, was_enabled, intercepted, outer_dtype
 
 
 @dispatcher.untraced
-def _leave_scope(device: str, call: context.Call, scope: Scope, was_enabled: bool, intercepted: bool | None) -> None:
+def _leave_scope(
+    device: str,
+    call: context.Call,
+    scope: Scope,
+    was_enabled: bool,
+    intercepted: bool | None,
+    dtype: torch.dtype | None,
+) -> None:
     call.scope = scope
     state.set_enabled(device, was_enabled)
+    if dtype is not None:
+        state.set_dtype(device, dtype)
     if intercepted is not None:
         dispatcher.set_intercepting(dispatcher.OVERRIDES, intercepted)
 

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 from amp_fx.compat import dispatcher, graphs, switches, tensors, writes
 from amp_fx.compat.dispatcher import Op
+from amp_fx.runtime import float8, scaled_weights
+from amp_fx.runtime.float8 import Quantised
 from amp_fx.support import trees
 from amp_fx.support.errors import AmpFxError
 
 Originals = dict[str, tuple[torch.dtype, bool]]  # the dtype and requires_grad that each tensor had, by name
+
+Need = torch.dtype | Quantised | None  # how a weight is read: through a cast, in float8, or as it is
 
 TRACED_AS = "amp_fx_traced_as"  # on what is shown in place of a weight: the plain tensor that Dynamo is to see
 
@@ -41,13 +45,19 @@ class Weight:
     dtype: torch.dtype
     requires_grad: bool
     is_rounded: bool = False  # by compact=True, so that its stored values are the model's own
-    needs: set[torch.dtype | None] = field(default_factory=set)  # None stands for its own values
+    needs: set[Need] = field(default_factory=set)
+    scales: Tensor | None = None  # if it is stored in float8
     casts: dict[torch.dtype, tuple[object, Tensor]] = field(default_factory=dict)  # with the stamp of `stored`
 
     @property
     def is_narrowed(self) -> bool:
         """Whether the original values are gone."""
         return self.stored.dtype != self.dtype
+
+    @property
+    def stored_as(self) -> Need:
+        """The one way in which it can be read, if it is narrowed."""
+        return self.stored.dtype if self.scales is None else scaled_weights.axis_of(self.stored, self.scales)
 
     @property
     def loss(self) -> str:
@@ -59,11 +69,17 @@ class Weight:
             f"{self.stored.dtype}. Freeze a module whose example inputs take this path, or use the unfrozen one."
         )
 
-    def require(self, dtype: torch.dtype | None) -> None:
-        """Record that a call reads this weight only through casts to `dtype`, or else as it is."""
-        self.needs.add(dtype)
-        if self.is_narrowed and dtype != self.stored.dtype and not self.is_rounded:
+    def require(self, need: Need) -> None:
+        """Record that a call reads this weight so."""
+        self.needs.add(need)
+        if self.is_narrowed and need != self.stored_as and not self.is_rounded:
             raise AmpFxError(self.loss)
+
+    def quantised(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """The float8 values and the scales of a view of what is stored."""
+        need, rows = float8.rows_in(matrix, self.stored) or (None, None)
+        self.require(need)
+        return float8.quantise(matrix) if self.scales is None else (matrix, self.scales.view(-1, 1)[rows])
 
     def cast(self, dtype: torch.dtype) -> Tensor:
         """The weight in `dtype`. The cast is kept, unless it takes more room than what is stored."""
@@ -85,7 +101,7 @@ class Recipe:
     """How the constants of one graph are made from its weights."""
 
     places: tuple[int, ...]  # of the weights among the inputs
-    needs: tuple[torch.dtype | None, ...]  # for each weight
+    needs: tuple[Need, ...]  # for each weight
     sources: tuple[tuple[int, ...], ...]  # for each constant, the weights that it comes from
     tracked: tuple[bool, ...]  # for each constant, whether it must require grad
     evaluate: Callable[..., list[object]]
@@ -125,6 +141,10 @@ class StandIn(Tensor):
         if self.is_whole:
             return weight.cast(dtype)
         return laid_out_like_a_cast(self.stored().to(dtype))
+
+    def quantised(self) -> tuple[Tensor, Tensor]:
+        """What `float8.quantise` gives."""
+        return self.weight.quantised(self.stored())
 
     def stored(self) -> Tensor:
         """The same elements, as they are stored."""

@@ -69,7 +69,10 @@ class Captured:
             if frozen is None
             else self._folding(frozen, form, given, signature)
         )
-        self.lowered = lower(Traced(module.graph, module, CallSite.current(), signature), settings.rulebook, target)
+        pairs = zip(given, signature.inputs, strict=True)
+        weights = [traced.value for real, traced in pairs if isinstance(real, Tensor) and tensors.is_in_parameter(real)]
+        traced = Traced(module.graph, module, CallSite.current(), signature, weights=tensors.tensors_in(weights))
+        self.lowered = lower(traced, settings.rulebook, target)
         span.tracing.definitions.reads_backends |= backend is not None or any(map(_has_backends, module.graph.nodes))
         self._backends = switches.backends() if span.tracing.definitions.reads_backends else None
         kept = self.lowered.folding.kept if self.lowered.folding else []
