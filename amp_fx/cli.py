@@ -21,14 +21,10 @@ from amp_fx.export import api, torch_files
 from amp_fx.module.mixed import session_of
 from amp_fx.numerics import data_files
 from amp_fx.policy.files import built_in_names
+from amp_fx.support import atomic
 from amp_fx.support.batches import Batch
-from amp_fx.support.devices import dtype_name, size_name
-from amp_fx.support.errors import AmpFxError, ArgumentError, first_line, suggestion
-
-_DTYPES = {
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-}
+from amp_fx.support.devices import LOW_DTYPES, dtype_name, parsed_dtype, size_name
+from amp_fx.support.errors import AmpFxError, ArgumentError, first_line
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     for subparser in (convert, explain, compare, tune):
         subparser.add_argument("model", type=Path, metavar="MODEL.pt2", help="a program, from a source that you trust")
         subparser.add_argument("--device", help="whose tensors are cast (default: where the program's are)")
-        subparser.add_argument("--dtype", help=f"{', '.join(_DTYPES)} (default: the device's)")
+        subparser.add_argument("--dtype", help="float16 or bfloat16 (default: the device's)")
         subparser.add_argument("--policy", metavar="NAME_OR_FILE", help="a built-in table or a policy file")
     for subparser in (compare, tune):
         subparser.add_argument(
@@ -84,10 +80,19 @@ def _parser() -> argparse.ArgumentParser:
             nargs="+",
             action="extend",
             metavar="FILE",
-            help=".npz or .safetensors, one batch command, keyed by argument name (default: the program's example)",
+            help=".npz or .safetensors, one batch each, keyed by argument name (default: the program's example)",
         )
     compare.add_argument("--table", action="store_true", help="also print the measures of every module")
     tune.add_argument("--rtol", type=float, help="the relative error that an output may have")
+    tune.add_argument(
+        "--dtypes",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DTYPE",
+        help="what layers may get beside float32: float16, bfloat16, float8",
+    )
+    tune.add_argument("--plot", type=Path, metavar="OUT.png", help="with float8, draw error against size")
     tune.add_argument("-o", "--output", type=Path, required=True, metavar="POLICY.toml", help="the file to write")
     convert.add_argument("--compact", action="store_true", help="store embeddings and all other matrices in 16 bits")
     convert.add_argument("--no-check", action="store_true", help="do not load and run the file before it is kept")
@@ -139,15 +144,21 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def _tune(options: argparse.Namespace) -> None:
-    """Find the few places of a program that must stay in fp32, and save them as a policy."""
+    """Find the precision that each place of a program needs, and save that as a policy."""
     program = torch_files.read_pt2(options.model)
     batches, dtype = _batches(program, options), _dtype(options)
     if options.output.exists() and any(map(options.output.samefile, (options.model, *(options.data or ())))):
         raise ArgumentError(f"{options.output} is an input of this command. Write the policy to another file.")
-    policy = amp_fx.tune(program, batches, options.device, dtype, policy=options.policy, rtol=options.rtol)
+    dtypes = [parsed_dtype(name) for given in options.dtypes for name in given.split(",")]
+    policy = amp_fx.tune(
+        program, batches, options.device, dtype, dtypes=dtypes, policy=options.policy, rtol=options.rtol
+    )
     policy.save(options.output)
+    if options.plot:
+        with atomic.staged(options.plot) as scratch:
+            policy.plot().savefig(scratch)
     for override in policy.overrides:
-        print(f"{override.rule}: {override}: {override.reason}")
+        print(f"{override.precision}: {override}: {override.reason}")
     print(f"wrote {options.output}, with {len(policy.overrides)} overrides")
     words = [options.model, *_given(options, "device", "dtype"), "--policy", options.output]
     print(f"To use it: amp-fx convert {shlex.join(map(str, words))} -o OUT")
@@ -183,10 +194,7 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _dtype(options: argparse.Namespace) -> torch.dtype | None:
-    name = options.dtype and options.dtype.lower().removeprefix("torch.")
-    if name is not None and name not in _DTYPES:
-        raise ArgumentError(f"Unknown --dtype {options.dtype!r}.{suggestion(name, _DTYPES)} Use {', '.join(_DTYPES)}.")
-    return _DTYPES.get(name)
+    return options.dtype and parsed_dtype(options.dtype, LOW_DTYPES)
 
 
 def _transform(

@@ -77,6 +77,7 @@ class _Comparer:
         (root, method), original = as_module(model), session_of(mixed)
         settings = dataclasses.replace(original.settings, keep_io_types=bool(original.settings.keep_io_types))
         self.found = Findings(settings.dtype, settings.device, not settings.rulebook.is_native, original.is_flat)
+        self.found.other_dtypes = settings.rulebook.dtypes
         if original.is_away(first.parts.arguments):
             self.found.notice = away.notice(settings.device)
             settings = away.simulated(settings, root, first.parts.arguments, "compare")
@@ -177,10 +178,13 @@ class _Comparer:
 
         watching = functools.partial(_watching, self._ours.model, measure)
         with contextlib.ExitStack() as hooks:
-            self._attempt(self._ours.run, sample, Way(self._session, None, watching, watch_nodes, scale))
+            self._attempt(
+                self._ours.run, sample, Way(self._session, None, watching, before_backward=watch_nodes, scale=scale)
+            )
 
     def _add(self, kind: str, name: str, actual: Tensor, expected: Tensor) -> None:
-        measure = self.found.measures.setdefault((kind, name), Measure(name, kind, self.found.dtype))
+        low = actual.dtype if actual.dtype in self.found.other_dtypes else self.found.dtype
+        measure = self.found.measures.setdefault((kind, name), Measure(name, kind, low))
         self.ran_low |= actual.dtype in LOW_DTYPES and actual.dtype != expected.dtype
         measure.is_collapsed |= kind == OUTPUT and bool(distances.collapse(actual, expected))
         measure.has_vanished |= kind == GRADIENT and distances.has_vanished(actual, expected)

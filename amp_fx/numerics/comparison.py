@@ -114,7 +114,6 @@ class Comparison:
         return verdict.lines(self._found, mend)
 
     def _table(self, style: str) -> str:
-        limit = torch.finfo(self._dtype).max
         lines = [
             (
                 m.name,
@@ -122,7 +121,7 @@ class Comparison:
                 m.dtype,
                 f"{m.error:.1e}",
                 f"{m.peak:.3g}",
-                f"{m.peak / limit:.1%}",
+                f"{m.peak / torch.finfo(m.low).max:.1%}",
                 f"{m.underflow:.1%}",
                 str(m.non_finite or ""),
             )

@@ -31,6 +31,7 @@ class Findings:
     device: str
     has_policy: bool
     is_flat: bool
+    other_dtypes: frozenset[torch.dtype] = frozenset()  # that the policy gives to some layers
     notice: str = ""
     measures: dict[tuple[str, str], Measure] = field(default_factory=dict)  # by kind and name
     first_non_finite: dict[str, str] = field(default_factory=dict)  # by direction
@@ -51,6 +52,11 @@ class Findings:
         return {name: measure for (its_kind, name), measure in self.measures.items() if its_kind == kind}
 
     @property
+    def coarsest(self) -> torch.dtype:
+        """The dtype in use that has the fewest digits."""
+        return max((self.dtype, *self.other_dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+
+    @property
     def error(self) -> float:
         """That of the worst output, over all batches."""
         return math.inf if self.failure else max((found.error for found in self.of_kind(OUTPUT).values()), default=0.0)
@@ -61,9 +67,9 @@ class Findings:
         measures = (found for kind in (GRADIENT, MODULE_GRADIENT) for found in self.of_kind(kind).values())
         if not (peak := max(self.gradient_peak, *(found.peak for found in measures), 0)):
             return None
-        if torch.finfo(self.dtype).tiny <= torch.finfo(torch.float32).tiny:  # it has the range of float32
+        if torch.float16 not in (self.dtype, *self.other_dtypes):  # bfloat16 has the range of float32
             return 1.0
-        return min(2.0 ** math.floor(math.log2(torch.finfo(self.dtype).max / 2 / peak)), _LARGEST_SCALE)
+        return min(2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / 2 / peak)), _LARGEST_SCALE)
 
     @property
     def added_errors(self) -> dict[str, float]:

@@ -16,6 +16,7 @@ from amp_fx.compat.dispatcher import Op
 from amp_fx.numerics import boundaries
 from amp_fx.numerics.samples import Sample
 from amp_fx.numerics.sandbox import Sandbox, Way
+from amp_fx.policy.settings import Settings
 from amp_fx.runtime import context, eager
 from amp_fx.support import source
 from amp_fx.support.devices import LOW_DTYPES, dtype_name
@@ -67,7 +68,7 @@ def watch(sandbox: Sandbox, sample: Sample, way: Way, headroom: float, found: Ra
     """Run one sample, and add what it shows to `found`."""
     assert way.session is not None
     eager.watch(way.session.settings.rulebook)
-    watcher = _RangeWatch(sandbox.model, way.session.settings.dtype, headroom, found)
+    watcher = _RangeWatch(sandbox.model, way.session.settings, headroom, found)
     try:
         sandbox.run(sample, replace(way, watching=watcher.watching))
     except _Poisoned:
@@ -83,10 +84,11 @@ def watch(sandbox: Sandbox, sample: Sample, way: Way, headroom: float, found: Ra
 class _RangeWatch(tensors.TorchDispatchMode):
     """A fault is an operator whose low result is near the limit, when its low inputs are not."""
 
-    def __init__(self, model: nn.Module, low: torch.dtype, headroom: float, found: Ranges) -> None:
+    def __init__(self, model: nn.Module, settings: Settings, headroom: float, found: Ranges) -> None:
         super().__init__()
-        self._model, self._low, self._found = model, low, found
-        self._limit = torch.finfo(low).max / headroom
+        self._model, self._found = model, found
+        self._low, self._lowered = settings.first_to_overflow, {settings.dtype, *settings.rulebook.dtypes}
+        self._limit = torch.finfo(self._low).max / headroom
         self._running = [""]
         self._ruled: tuple[ModuleOperator, Invocation] | None = None  # the operator with a rule that is being called
         self._recent: dict[ModuleOperator, None] = {}
@@ -193,7 +195,7 @@ class _RangeWatch(tensors.TorchDispatchMode):
             work: dict[torch.dtype, int] = {}
             count_flops(work, invocation, result)
             if site not in self._found.sites:
-                self._found.sites[site] = Usage(0, made[0].dtype == self._low, str(source.of_caller()))
+                self._found.sites[site] = Usage(0, made[0].dtype in self._lowered, str(source.of_caller()))
             self._found.sites[site].flops += sum(work.values())
             self._recent[site] = self._recent.pop(site, None)
             self._producers[tensors.storage_id(made[0])] = site

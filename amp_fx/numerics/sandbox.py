@@ -34,6 +34,7 @@ class Way:
     session: Session | None = None  # of the sandbox's model
     module: nn.Module | None = None  # to call in place of the model, which then enters the session by itself
     watching: Callable[[], Block] = contextlib.nullcontext  # around the model's own code
+    after_forward: Callable[[object], None] = lambda result: None
     before_backward: Callable[[Tensor], None] = lambda loss: None
     scale: float = 1.0  # of the loss, which is taken out of the gradients again
 
@@ -99,6 +100,12 @@ class Sandbox:
             return self
         return Sandbox(self._original, self.method, self._loss_fn, torch.float32, shares_weights=self._shares_weights)
 
+    def with_grad(self) -> "Sandbox":
+        """The same model, whose forward passes are recorded."""
+        made = copy.copy(self)
+        made.needs_grad = True
+        return made
+
     def without_loss(self) -> "Sandbox":
         """The same model, for forward passes alone."""
         made = copy.copy(self)
@@ -150,6 +157,7 @@ class Sandbox:
                 substitution.AllInFloat32() if is_widened else contextlib.nullcontext(),
             ):
                 result = self._call(way, sample, parts)
+                way.after_forward(result)
                 outputs = {name: tensor.detach().clone() for name, tensor in trees.named(result).items()}
                 outcome = Outcome(result, outputs, self._written(buffers))
                 return outcome if self._loss_fn is None else self._with_gradients(outcome, parts, way)
@@ -167,7 +175,11 @@ class Sandbox:
 
     def _written(self, wanted: Collection[str]) -> dict[str, Tensor]:
         before = dict(self._original.named_buffers())
-        floating = ((name, buffer) for name, buffer in self.model.named_buffers() if buffer.is_floating_point())
+        floating = (
+            (name, buffer)
+            for name, buffer in self.model.named_buffers()
+            if buffer.is_floating_point() and tensors.has_plain_memory(buffer)
+        )
         return {
             name: buffer.detach().clone()
             for name, buffer in floating

@@ -1,20 +1,28 @@
-"""The search for the few places that must stay in fp32.
+"""The search for the precision that each place needs.
 
 1. Range: run, override the operator whose value does not fit, and run again, until none is left.
 2. Accuracy: measure what groups of operators add to the error, and halve the groups that matter.
 3. Prune: drop each override that was a guess and is not needed.
+4. With further dtypes: put products in the other 16-bit dtype in place of fp32, and then others in float8.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 
+import torch
+
+from amp_fx.numerics import choices
+from amp_fx.numerics.budget import Budget, Sites
+from amp_fx.numerics.choices import Choice, Choices
 from amp_fx.numerics.ranges import Fault, ModuleOperator, Usage
 from amp_fx.numerics.trials import Score, Trials
-from amp_fx.policy import Policy, selection
-from amp_fx.policy.overrides import literal_pattern
+from amp_fx.policy import Policy, Rule, selection
+from amp_fx.policy.files import Point, Tuned
+from amp_fx.policy.policy import document_of, rows, with_record
 from amp_fx.support import source
-from amp_fx.support.devices import dtype_name
+from amp_fx.support.devices import FLOAT8, dtype_name
 from amp_fx.support.errors import AmpFxError
 
 
@@ -48,7 +56,7 @@ class _Group:
 
 
 class Search:
-    """Adds overrides to `base`, in at most `budget` trials, and calls `progress` at each."""
+    """Adds overrides to `base`, in at most `budget` trials, and tells `progress` of each start and result."""
 
     def __init__(
         self,
@@ -57,19 +65,21 @@ class Search:
         rtol: float,
         headroom: float,
         budget: int,
-        progress: Callable[[], object] = lambda: None,
+        progress: Callable[[str | None], None] = lambda news: None,
     ) -> None:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress
         self._classes = selection.classes_in(trials.model)
         self._sites: dict[ModuleOperator, Usage] = {}
-        self._chosen: dict[ModuleOperator, str] = {}  # with the evidence
+        self._chosen: Choices = {}
         self._guesses: list[ModuleOperator] = []
-        self._scores: dict[frozenset[ModuleOperator], Score] = {}
-        self._best: tuple[tuple[float, bool], dict[ModuleOperator, str]] | None = None
+        self._scores: dict[object, Score] = {}
+        self._is_lenient = False
+        self._curve: tuple[Point, ...] = ()
+        self._best: tuple[tuple[float, bool], Choices] | None = None
 
-    def run(self) -> Policy:
-        """The policy that passes its trials."""
+    def run(self, dtypes: Collection[torch.dtype] = ()) -> Policy:
+        """The policy that passes its trials. Its overrides may use `dtypes` too."""
         try:
             self._fix_ranges()
             while not self._passes(self._chosen):
@@ -77,21 +87,29 @@ class Search:
                 self._fix_ranges()
         except _OutOfTrials:
             raise self._failure(f"max_trials={self._budget} is used up; raise it, or relax the target") from None
-        self._prune()
+        self._cheapen(self._guesses, lambda choice: None)
+        for other in {*dtypes} - {FLOAT8, self._trials.dtype}:
+            self._try_other_dtype(other)
+        if FLOAT8 in dtypes:
+            with contextlib.suppress(_OutOfTrials):
+                self._spend_on_float8()
         return self._policy(self._chosen)
 
     def verified(self, policy: Policy) -> Policy:
         """The result of `run`, once its worst batch has passed through `transform`."""
         if not self._sites:
             source.warn("Nothing ran in low precision, so there was nothing to tune. Is device= where the tensors are?")
-        worst = self._scores[frozenset(self._chosen)].worst
+        reached, worst = (score := self._score(self._chosen)).error, score.worst
         assert worst is not None
-        if (error := self._trials.captured_error(policy, worst)) > self._rtol:
+        if (error := self._trials.captured_error(policy, worst, is_lenient=self._is_lenient)) > self._rtol:
             raise TuneError(f"The policy passed its trials, but through transform its error is {error:.2e}.", policy)
-        if self._chosen and (advice := self._other_dtype(error)):
+        is_all_fp32 = self._chosen and not any(choice.dtype for choice in self._chosen.values())
+        if is_all_fp32 and (advice := self._other_dtype(error)):
             count = f"{len(self._chosen)} override{'s' * (len(self._chosen) > 1)}"
             source.warn(f"tune needed {count} to reach an error of {error:.1e}.{advice}")
-        return policy
+        return with_record(
+            policy, Tuned(self._trials.dtype, self._rtol, float(f"{max(error, reached):.3g}"), self._curve)
+        )
 
     def _other_dtype(self, reached: float) -> str:
         """A sentence, if the other 16-bit dtype does better, or well enough, with no further override."""
@@ -115,13 +133,13 @@ class Search:
                 suspects = fault.suspects if len(self._chosen) == before else fault.suspects[:1]
                 site = next((suspect for suspect in suspects if suspect not in self._chosen), None)
                 if site is not None:
-                    self._chosen[site] = fault.evidence
+                    self._chosen[site] = Choice(reason=fault.evidence)
                     if not (fault.is_certain and site == fault.suspects[0]):
                         self._guesses.append(site)
             if len(self._chosen) == before:
                 raise self._failure(f"no override helps where {faults[0].evidence}")
 
-    def _watch(self, chosen: dict[ModuleOperator, str]) -> list[Fault]:
+    def _watch(self, chosen: Choices) -> list[Fault]:
         self._spend()
         findings = self._trials.watch(self._policy(chosen), self._headroom)
         if findings.faults:
@@ -135,7 +153,7 @@ class Search:
     def _fix_accuracy(self) -> None:
         """Add to the chosen sites until the trial passes."""
         candidates = tuple(site for site in self._sites if site not in self._chosen)
-        everything = self._chosen | dict.fromkeys(candidates, "part of the whole model, in fp32")
+        everything = self._chosen | dict.fromkeys(candidates, Choice(reason="part of the whole model, in fp32"))
         if not self._passes(everything):
             culprit = "it is missed" if self._score(everything).error > self._rtol else "validate_fn fails"
             raise self._failure(f"{culprit} even with every operator in fp32")
@@ -154,7 +172,7 @@ class Search:
                 groups.remove(group)
                 alone = "it alone" if len(group.sites) == 1 else f"a group of {len(group.sites)} operators with it"
                 size = f"an error of {group.error:.2g}" if math.isfinite(group.error) else "inf or NaN"
-                self._chosen |= dict.fromkeys(group.sites, f"in low precision, {alone} gives {size}")
+                self._chosen |= dict.fromkeys(group.sites, Choice(reason=f"in low precision, {alone} gives {size}"))
                 self._guesses += group.sites
             allowed = min(allowed, math.hypot(*(group.error for group in groups))) * 0.8  # if the estimate proves wrong
 
@@ -170,42 +188,109 @@ class Search:
 
     def _measure(self, sites: tuple[ModuleOperator, ...], candidates: tuple[ModuleOperator, ...]) -> _Group:
         self._spend()
-        others = dict.fromkeys([*self._chosen, *(site for site in candidates if site not in sites)], "")
-        return _Group(sites, self._trials.score(self._policy(others, lowered=sites), validate=False).error)
+        others = dict.fromkeys([*self._chosen, *candidates], Choice())
+        low = {site: Choice(Rule.LOWER if self._sites[site].is_lowered else Rule.KEEP) for site in sites}
+        return _Group(sites, self._trials.score(self._policy(others | low), validate=False).error)
 
-    # Pruning
+    # Making it cheaper
 
-    def _prune(self) -> None:
-        """Costly sites first. Several are dropped at once where that works."""
-        pending = [sorted(dict.fromkeys(self._guesses), key=lambda site: -self._cost([site]))]
+    def _cheapen(self, sites: Iterable[ModuleOperator], change: Callable[[Choice], Choice | None]) -> None:
+        """Change or drop the choices for as many of `sites` as the trials allow: costly ones first, several at once."""
+        pending = [sorted(dict.fromkeys(sites), key=lambda site: -self._cost([site]))]
         while pending and self._left >= 2:
-            sites = pending.pop(0)
-            without = {site: why for site, why in self._chosen.items() if site not in sites}
-            if sites and self._passes(without) and not self._watch(without):
-                self._chosen = without
-            elif len(sites) > 1:
-                pending[:0] = [sites[: len(sites) // 2], sites[len(sites) // 2 :]]
+            some = pending.pop(0)
+            changed = ((site, change(choice) if site in some else choice) for site, choice in self._chosen.items())
+            cheaper = {site: choice for site, choice in changed if choice is not None}
+            if some and self._holds(cheaper):
+                self._chosen = cheaper
+            elif len(some) > 1:
+                pending[:0] = [some[: len(some) // 2], some[len(some) // 2 :]]
+
+    def _holds(self, chosen: Choices) -> bool:
+        return self._passes(chosen) and not self._watch(chosen)
+
+    def _try_other_dtype(self, other: torch.dtype) -> None:
+        """For the products that are in fp32."""
+
+        def in_fp32() -> list[ModuleOperator]:
+            return [site for site, choice in self._chosen.items() if choice.dtype is None and self._is_product(site)]
+
+        def narrowed(choice: Choice) -> Choice:
+            return Choice(Rule.LOWER, other, choice.reason)
+
+        intermediates = self._trials.find_intermediates() if in_fp32() else []
+        if intermediates and self._left:  # that it was scored without
+            del self._scores[_key(self._chosen)]
+            self._score(self._chosen)
+        self._cheapen(in_fp32(), narrowed)
+        if intermediates and in_fp32():  # what counts of such an output is mostly what it does to the first
+            self._is_lenient = True
+            self._cheapen(in_fp32(), narrowed)
+            error = self._scores[_key(self._chosen)].error
+            if is_needed := error > self._rtol:
+                source.warn(
+                    f"To keep products out of float32, tune lets {', '.join(intermediates[:3])} have an error of up to "
+                    f"{error:.1e}. The first output, which is computed from that, is within rtol={self._rtol:g}."
+                )
+            self._is_lenient = is_needed
+        # A finer dtype may make up for what it lacks by being in more places.
+        if (wide := in_fp32()) and torch.finfo(other).eps < torch.finfo(self._trials.dtype).eps and self._left >= 2:
+            others = [site for site in self._sites if site not in self._chosen and self._is_product(site)]
+            wider = self._chosen | {site: narrowed(self._chosen[site]) for site in wide}
+            wider |= dict.fromkeys(others, Choice(Rule.LOWER, other, "spares other products fp32"))
+            if self._holds(wider):
+                self._chosen = wider
+
+    def _spend_on_float8(self) -> None:
+        self._spend()
+        lowered = {site.module for site in self._sites if self._cost([site])}
+        lowered -= {site.module for site in self._chosen if self._is_product(site)}
+        candidates = {site: found for site, found in self._trials.float8_candidates().items() if site.module in lowered}
+        if not candidates:
+            source.warn("tune found no product for float8, which needs a weight whose sizes 16 divides.")
+            return
+        self._sites |= {site: Usage(found.flops) for site, found in candidates.items() if site not in self._sites}
+        in_float8 = Choice(Rule.LOWER, FLOAT8, "adds little error for its work")
+
+        def with_float8(sites: Sites) -> Choices:
+            return self._chosen | {site: in_float8 for site in candidates if site in sites}
+
+        def measure(sites: Sites) -> Score | None:
+            with contextlib.suppress(_OutOfTrials):
+                return self._score(with_float8(sites))
+            return None
+
+        budget = Budget(candidates, measure, self._rtol)
+        sites = budget.spend(self._trials.samples, self._left)
+        self._chosen, self._curve = with_float8(sites), budget.curve(self._trials.wide_model, sites)
 
     # Trials
 
-    def _passes(self, chosen: dict[ModuleOperator, str]) -> bool:
+    def _passes(self, chosen: Choices) -> bool:
         score = self._score(chosen)
         return score.error <= self._rtol and score.is_valid
 
-    def _score(self, chosen: dict[ModuleOperator, str]) -> Score:
-        key = frozenset(chosen)
+    def _score(self, chosen: Choices) -> Score:
+        key = _key(chosen)
         if key not in self._scores:
             self._spend()
             score = self._scores[key] = self._trials.score(self._policy(chosen))
+            self._progress(f"{len(chosen)} places overridden: error {score.error:.2e}")
             if self._best is None or (score.error, not score.is_valid) < self._best[0]:
                 self._best = ((score.error, not score.is_valid), dict(chosen))
-        return self._scores[key]
+        score = self._scores[key]
+        return replace(score, error=score.lenient_error) if self._is_lenient else score
 
     def _spend(self) -> None:
         if not self._left:
             raise _OutOfTrials
         self._left -= 1
-        self._progress()
+        self._progress(None)
+
+    def _is_product(self, site: ModuleOperator) -> bool:
+        """One whose operand overflows has never had its work counted."""
+        row = rows(document_of(self._base)).get(site.operator)
+        return bool(self._cost([site])) or (row is not None and row.rule is Rule.LOWER)
 
     def _cost(self, sites: Iterable[ModuleOperator]) -> int:
         return sum(self._sites[site].flops for site in sites if site in self._sites)
@@ -218,31 +303,9 @@ class Search:
             f"tune cannot meet its target (rtol={self._rtol:g}, headroom={self._headroom:g}): {why}.{reached}", best
         )
 
-    def _policy(self, chosen: dict[ModuleOperator, str], lowered: Iterable[ModuleOperator] = ()) -> Policy:
-        """An operator override also holds in submodules, so those that were low are set back."""
-        rules = {site: ("fp32", why) for site, why in chosen.items()} | {
-            site: ("lower" if self._sites[site].is_lowered else "keep", "") for site in lowered
-        }
-        for site, usage in self._sites.items():
-            names = site.module.split(".")
-            above = (ModuleOperator(".".join(names[:depth]), site.operator) for depth in range(len(names)))
-            if site not in rules and usage.flops and any(outer in chosen for outer in above):
-                rules[site] = ("lower", "needs no fp32, unlike the module around it")
-        policy = self._base
-        for site in sorted(rules, key=lambda site: len(site.module) and site.module.count(".") + 1):  # outermost first
-            rule, why = rules[site]
-            whole = rule == "fp32" and self._is_whole_layer(site)
-            policy = policy.override(
-                rule, modules=literal_pattern(site.module), ops=None if whole else site.operator, reason=why
-            )
-        return policy
+    def _policy(self, chosen: Choices) -> Policy:
+        return choices.policy_with(self._base, chosen, self._sites, self._classes)
 
-    def _is_whole_layer(self, site: ModuleOperator) -> bool:
-        """`fc` reads better than `linear in fc`, and is the same for PyTorch's own layers."""
-        classes = self._classes
-        is_layer = classes[site.module][0].startswith("torch.nn") and not any(
-            path.startswith(f"{site.module}.") for path in classes
-        )
-        return (
-            bool(site.module) and is_layer and [other for other in self._sites if other.module == site.module] == [site]
-        )
+
+def _key(chosen: Choices) -> object:
+    return frozenset((site, choice.dtype) for site, choice in chosen.items())

@@ -2,21 +2,23 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from amp_fx.compat import tensors
 from amp_fx.module.mixed import MixedModule
 from amp_fx.module.session import Session
-from amp_fx.numerics import ranges
-from amp_fx.numerics.ranges import Ranges
+from amp_fx.numerics import ranges, sensitivity
+from amp_fx.numerics.ranges import ModuleOperator, Ranges
 from amp_fx.numerics.samples import Sample, required_names
 from amp_fx.numerics.sandbox import Outcome, Sandbox, Way, has_nan
+from amp_fx.numerics.sensitivity import Candidate
 from amp_fx.policy import Policy
 from amp_fx.policy.settings import Settings
-from amp_fx.support import devices, distances
+from amp_fx.support import devices, distances, trees
 from amp_fx.support.errors import ArgumentError, pass_on_interrupt
 
 _KEPT_BYTES = 256 << 20  # of fp32 results; the others are computed again in each trial
@@ -29,6 +31,7 @@ class Score:
     error: float
     is_valid: bool = True
     worst: Sample | None = None
+    lenient_error: float = math.inf  # with an allowance for the outputs that the first is computed from
 
 
 class Trials:
@@ -43,7 +46,9 @@ class Trials:
     ) -> None:
         self.model = sandbox.model
         self._sandbox, self._wide, self._samples = sandbox, sandbox.in_float32(), samples
+        self.wide_model, self.samples = self._wide.model, len(samples)
         self._settings, self._validate_fn = settings, validate_fn
+        self._intermediates: list[str] = []
         self._kept: dict[int, Outcome] = {}
         self._users_scales: dict[int, float] = {}
         room = _KEPT_BYTES
@@ -60,7 +65,7 @@ class Trials:
         """How far `policy` is from fp32."""
         session = self._session(policy)
         takes_results = self._validate_fn is not None and len(required_names(self._validate_fn)) >= 2
-        score, singles = Score(0.0, worst=self._samples[0]), distances.SingleScores()
+        score, singles = Score(0.0, worst=self._samples[0], lenient_error=0.0), distances.SingleScores()
         for sample in self._samples:
             reference = self._reference(sample)
             try:
@@ -70,12 +75,15 @@ class Trials:
                 return Score(math.inf, False, sample)
             if (error_found := _error(outcome, reference)) > score.error:
                 score = replace(score, error=error_found, worst=sample)
+            lenient = _error(outcome, reference, self._intermediates) if self._intermediates else error_found
+            score = replace(score, lenient_error=max(score.lenient_error, lenient))
             singles.add(outcome.outputs, reference.outputs)
             if math.isinf(error_found):
                 return replace(score, is_valid=False)
             if validate and takes_results and not self._validates(reference.result, outcome.result):
                 score = replace(score, is_valid=False)
-        score = replace(score, error=max(score.error, 0, *singles.collapses().values()))
+        lost = max(singles.collapses().values(), default=0.0)
+        score = replace(score, error=max(score.error, lost), lenient_error=max(score.lenient_error, lost))
         if validate and self._validate_fn is not None and not takes_results:
             with self._sandbox.restoring():
                 score = replace(score, is_valid=self._validates(MixedModule(session)))
@@ -93,6 +101,27 @@ class Trials:
                 break
         return found
 
+    def find_intermediates(self) -> list[str]:
+        """The outputs that the first one is computed from, such as the states of an encoder. Later scores know them."""
+
+        def note(result: object) -> None:
+            outputs = {
+                name: output
+                for name, output in trees.named(result).items()
+                if output.grad_fn is not None and output.dim()
+            }
+            if outputs:
+                first, *others = outputs
+                behind = tensors.nodes_behind(outputs[first]) - {outputs[first].grad_fn}
+                self._intermediates = [name for name in others if outputs[name].grad_fn in behind]
+
+        self._wide.without_loss().with_grad().run_fp32(self._samples[0], Way(after_forward=note))
+        return self._intermediates
+
+    def float8_candidates(self) -> dict[ModuleOperator, Candidate]:
+        """The sites that could be in float8, with estimates of their errors."""
+        return sensitivity.candidates(self._wide, self._samples)
+
     def in_other_dtype(self) -> "Trials | None":
         """The same trials in the other 16-bit dtype, if the device has that."""
         other = next(dtype for dtype in devices.LOW_DTYPES if dtype != self.dtype)
@@ -107,12 +136,11 @@ class Trials:
         """The low precision."""
         return self._settings.dtype
 
-    def captured_error(self, policy: Policy, sample: Sample) -> float:
+    def captured_error(self, policy: Policy, sample: Sample, *, is_lenient: bool) -> float:
         """The error of one batch through `transform`'s graphs."""
         session, reference = self._session(policy, capture=True), self._reference(sample)
-        return _error(
-            self._sandbox.run_with_scaler(sample, Way(session, MixedModule(session)), reference.buffers), reference
-        )
+        outcome = self._sandbox.run_with_scaler(sample, Way(session, MixedModule(session)), reference.buffers)
+        return _error(outcome, reference, self._intermediates if is_lenient else ())
 
     def _validates(self, *arguments: object) -> bool:
         assert self._validate_fn is not None
@@ -144,7 +172,7 @@ def _check_finite(values: dict[str, Tensor], sample: Sample) -> None:
             )
 
 
-def _error(outcome: Outcome, reference: Outcome) -> float:
+def _error(outcome: Outcome, reference: Outcome, intermediates: Collection[str] = ()) -> float:
     """The worst output or buffer, or the gradients as a whole, or a gradient that has mostly underflowed."""
     if outcome.outputs.keys() != reference.outputs.keys() or outcome.gradients.keys() != reference.gradients.keys():
         return math.inf
@@ -152,9 +180,12 @@ def _error(outcome: Outcome, reference: Outcome) -> float:
     outputs = [
         (outcome.outputs[name], wanted) for name, wanted in reference.outputs.items() if wanted.is_floating_point()
     ]
+    allowed = reference.buffers | {name: wanted for name, wanted in reference.outputs.items() if name in intermediates}
     return max(
-        distances.worst_error(outcome.outputs, reference.outputs),
-        distances.worst_error(outcome.buffers, reference.buffers) / distances.BUFFER_ALLOWANCE,
+        distances.worst_error(
+            outcome.outputs, {name: reference.outputs[name] for name in reference.outputs.keys() - allowed.keys()}
+        ),
+        distances.worst_error(outcome.outputs | outcome.buffers, allowed) / distances.BUFFER_ALLOWANCE,
         distances.relative_error(gradients),
         *(distances.collapse(*pair) for pair in outputs),
         *(distances.relative_error([pair]) for pair in gradients if distances.has_vanished(*pair)),

@@ -111,7 +111,7 @@ def _advice(found: Findings, remedies: set[_Remedy], mend: str | None) -> Iterat
     if not (found.of_kind(OUTPUT) or found.failure):
         yield "To measure the error or to tune, let the model return its scores or logits."
         return
-    gradients, usual = found.of_kind(GRADIENT).values(), default_rtol(found.dtype)
+    gradients, usual = found.of_kind(GRADIENT).values(), default_rtol(found.coarsest)
     gradient_error = overall_error(gradients)
     # Before they vanish, small gradients lose their last bits.
     is_faint = (
@@ -128,4 +128,4 @@ def _advice(found: Findings, remedies: set[_Remedy], mend: str | None) -> Iterat
     if not is_close:
         yield f"To mend it: {call}"
     elif worst and not mend and not remedies:
-        yield f"That is usual for {dtype_name(found.dtype)}. For less: {call}"
+        yield f"That is usual for {dtype_name(found.coarsest)}. For less: {call}"
