@@ -12,7 +12,7 @@ from amp_fx.to_graph import to_graph
 from amp_fx.transform import transform
 from amp_fx.watch import Watcher, watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AmpFxError",

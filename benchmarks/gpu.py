@@ -23,7 +23,7 @@ ROW = "row: "  # starts a line by which a check reports
 
 SHARED = ["attention", "cuda_graph", "tests", "rnn", "checkpointing", "static_cache", "from_the_cpu"]
 SHARDED = ["architectures", "operators"]
-TIMED = ["speed"]  # these have the device to themselves
+TIMED = ["float8", "speed"]  # these have the device to themselves
 
 
 class Job(NamedTuple):

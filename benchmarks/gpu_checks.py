@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import faulthandler
+import functools
 import json
 import statistics
 import sys
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from oracle import BF16, FP16, assert_same, eager, events, mlp, observed
+from oracle import BF16, FP16, assert_same, eager, events, mlp, observed, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -265,6 +266,38 @@ class Checks:
                         f"{median[run.BASELINE] / median[way]:.2f}x",
                         f"{median[way] * 1000:.2f} ms, peak {peak:.0f} MB",
                     )
+
+    def float8(self) -> None:
+        """A feed-forward block, frozen, for one token and for many."""
+        import run
+
+        width = 64 if self.is_toy else 4096
+        model = (
+            nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)).to(self.device).eval()
+        )
+        policy = amp_fx.Policy.load(self.device).override("lower", modules=nn.Linear, dtype=torch.float8_e4m3fn)
+        for rows in (1, width):
+            x = torch.randn(rows, width, device=self.device, dtype=BF16)
+            ways = {
+                name: amp_fx.freeze(amp_fx.transform(model, self.device, BF16, policy=given, example_inputs=x))
+                for name, given in (("bfloat16", None), ("amp_fx", policy))
+            }
+            require_graphs(ways["amp_fx"])
+            with self.case(f"{rows} rows: torchao", is_silent=True):
+                from torchao import quantization
+
+                recipe = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+                if not self.is_toy:  # it has no product on a CPU
+                    quantization.quantize_(theirs := copy.deepcopy(model).bfloat16(), recipe)
+                    ways["torchao"] = theirs
+            with torch.no_grad():
+                errors = {name: relative_error(way(x), model(x.float())) for name, way in ways.items()}
+                calls = {name: functools.partial(way, x) for name, way in ways.items()}
+                times = [{name: run.seconds(call, self.device) for name, call in calls.items()} for _ in range(20)]
+            median = {name: statistics.median(turn[name] for turn in times[3:]) for name in ways}
+            for name in ways:
+                detail = f"{median[name] * 1000:.2f} ms, error {errors[name]:.3f}"
+                self.report(f"{rows} rows: {name}", f"{median['bfloat16'] / median[name]:.2f}x", detail)
 
 
 if __name__ == "__main__":
