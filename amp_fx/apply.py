@@ -11,7 +11,7 @@ from amp_fx.module.applied import Application
 from amp_fx.module.session import Session
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import Options, settings_for
-from amp_fx.runtime.wrappers import link_of, owner_of
+from amp_fx.runtime.links import link_of, owner_of
 from amp_fx.support.batches import Batch, Inputs, Keywords
 from amp_fx.support.errors import ArgumentError
 

@@ -14,7 +14,7 @@ from amp_fx.module.models import Function, Model, as_module
 from amp_fx.module.session import Session
 from amp_fx.policy.policy import PolicySource
 from amp_fx.policy.settings import Options, Settings, settings_for
-from amp_fx.runtime.wrappers import owner_of
+from amp_fx.runtime.links import owner_of
 from amp_fx.support import source
 from amp_fx.support.batches import Batch, Inputs, Keywords
 

@@ -9,7 +9,7 @@ from torch import nn
 from amp_fx.module.mixed import MixedModule, session_of
 from amp_fx.module.session import Session
 from amp_fx.policy import Policy
-from amp_fx.runtime.wrappers import link_of, owner_of
+from amp_fx.runtime.links import link_of, owner_of
 from amp_fx.support import atomic
 from amp_fx.support.devices import dtype_name
 from amp_fx.support.errors import ArgumentError

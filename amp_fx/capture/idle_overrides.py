@@ -4,7 +4,7 @@ from torch import fx, nn
 
 from amp_fx.passes import marks
 from amp_fx.policy.rulebook import Rulebook
-from amp_fx.runtime import context, regions, wrappers
+from amp_fx.runtime import context, links, regions
 from amp_fx.support import source
 
 
@@ -29,7 +29,7 @@ def warn_of_modules(graph: fx.Graph, examples: list[object], model: nn.Module) -
     }
     call = context.current()
     for path, module in model.named_modules() if call.rulebook.policy.overrides else ():
-        region = link.regions.get(call.key) if (link := wrappers.link_of(module)) else None
+        region = link.regions.get(call.key) if (link := links.link_of(module)) else None
         if region is None or region.enabled is not False or regions.is_inside(region.override):
             continue
         uses = [node for weight in module.parameters() for node in users.get(id(weight), ())]

@@ -13,8 +13,8 @@ from torch.nn.utils import parametrize
 from amp_fx.compat import dispatcher, exports, modules
 from amp_fx.module import call, entries, storage
 from amp_fx.module.session import Session
-from amp_fx.runtime import wrappers
-from amp_fx.runtime.wrappers import Method
+from amp_fx.runtime import links, wrappers
+from amp_fx.runtime.links import Method
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError
 
@@ -28,7 +28,7 @@ class Application:
         self._members: dict[int, nn.Module] = {}
         self._passive: set[int] = set()  # the members that start no call
         self._is_stale, self._is_attached, self._lock = False, True, threading.RLock()
-        link = wrappers.link_of(self.model)
+        link = links.link_of(self.model)
         # The applied models around this one, which leave its modules to it for as long as it lasts.
         self._outer: weakref.WeakSet[Any] = weakref.WeakSet(link.owners if link and only is None else ())
         self._attach()
@@ -83,7 +83,7 @@ class Application:
 
     def _reach(self, module: nn.Module) -> Iterator[nn.Module]:
         """A module that has been applied or transformed by itself keeps its own settings."""
-        inner = wrappers.owner_of(module)
+        inner = links.owner_of(module)
         if module is not self.model and inner not in (None, self) and inner.only is None:
             inner._outer.add(self)
         elif module is self.model or not isinstance(module, modules.Delegate | torch.jit.ScriptModule):
@@ -187,7 +187,7 @@ restore_applied.__module__ = "amp_fx.module"  # the name that pickles have for i
 
 def _applications_of(module: nn.Module) -> list[Any]:
     """Those that follow the children of `module`."""
-    link: Any = wrappers.link_of(module)
+    link: Any = links.link_of(module)
     return [owner for owner in link.owners if owner.only is None] if link else []
 
 

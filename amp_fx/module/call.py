@@ -22,7 +22,7 @@ from amp_fx.compat import dispatcher, exports, state, switches, tensors, tracers
 from amp_fx.module import away, examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
-from amp_fx.runtime import casts, context, eager, suspension, wrappers
+from amp_fx.runtime import casts, context, eager, links, suspension
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
@@ -194,7 +194,7 @@ def _from_cache(
     (device, dtype, enabled), active = session.settings.autocast, context.active
     with session.installed():
         outer, outer_dtype = active.value, torch.get_autocast_dtype(device)
-        running = session.new_call() if wrappers.LINK in session.model.__dict__ else session.spare_call.value
+        running = session.new_call() if links.LINK in session.model.__dict__ else session.spare_call.value
         sets_dtype = enabled is not None and outer_dtype != dtype
         try:
             active.value = running

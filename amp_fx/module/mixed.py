@@ -16,7 +16,7 @@ from amp_fx.module import call, storage, views
 from amp_fx.module.models import Function
 from amp_fx.module.session import Session
 from amp_fx.passes.standalone import HOLDER
-from amp_fx.runtime import wrappers
+from amp_fx.runtime import links
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support import copies
 from amp_fx.support.batches import Batch
@@ -200,7 +200,7 @@ def session_of(mixed: object) -> Session:
     """The session behind a transformed module or an applied model."""
     if isinstance(mixed, MixedModule):
         return mixed._amp_fx
-    if (application := wrappers.owner_of(mixed)) is None:
+    if (application := links.owner_of(mixed)) is None:
         raise ArgumentError(f"mixed must come from amp_fx.transform, apply or freeze; got a {type(mixed).__name__}.")
     application.follow_changes()
     return application.session

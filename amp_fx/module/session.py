@@ -23,7 +23,7 @@ from amp_fx.passes.sharing import Form
 from amp_fx.passes.standalone import View
 from amp_fx.policy import Policy, selection
 from amp_fx.policy.settings import Settings, warn_of_other_dtype
-from amp_fx.runtime import context, eager, subgraphs, widening, wrappers
+from amp_fx.runtime import context, eager, links, subgraphs, widening, wrappers
 from amp_fx.runtime.context import Call, Handler, RunModule
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.weights import Weight, WeightView
@@ -141,7 +141,7 @@ class Session:
         self.follow_modules()
         eager.watch(self.settings.rulebook, every_rule=False)
         if self.is_applied:
-            wrappers.owner_of(self.model).select_again()
+            links.owner_of(self.model).select_again()
 
     # The model
 
@@ -283,7 +283,7 @@ class Session:
 
     def new_call(self) -> Call:
         """What the wrappers and the dispatcher's kernel are to know of a call."""
-        link, rulebook = vars(self.model).get(wrappers.LINK), self.settings.rulebook
+        link, rulebook = vars(self.model).get(links.LINK), self.settings.rulebook
         applications = link.applications if link else ()
         call = Call(
             rulebook, self.key, applications, self._with_regions if applications or not rulebook.is_native else None

@@ -11,13 +11,12 @@ ours and the user's, so all that decides their way is plain data that it can gua
 """
 
 import contextlib
-import copy
 import functools
 import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, Protocol, cast
+from typing import cast
 
 import torch
 from torch import fx, nn
@@ -25,87 +24,17 @@ from torch import fx, nn
 from amp_fx.compat import dispatcher, graphs, locks, modules, patching, tracers
 from amp_fx.compat.patching import ABSENT
 from amp_fx.policy.selection import Region
-from amp_fx.runtime import context, regions, suspension
+from amp_fx.runtime import context, links, regions, suspension
 from amp_fx.runtime.casts import WideningWrites
-from amp_fx.support import copies
+from amp_fx.runtime.links import LINK, Link, Method, Owner
 from amp_fx.support.batches import Batch
-from amp_fx.support.errors import AmpFxError
 
-Method = Callable[..., object]
 Wanted = tuple[nn.Module, Iterable[str], Region | None]  # a module, the methods to wrap, and its region
 
-LINK = "_amp_fx_link"  # the attribute that holds a module's `Link`
 _EXPORTING = "amp_fx.applied"  # annotates what Dynamo traces for `torch.export`, inside an applied model
 
 _is_dynamo_compiling, _does_more_than_forward = torch.compiler.is_dynamo_compiling, modules.does_more_than_forward
 _owners: "weakref.WeakValueDictionary[str, Owner]" = weakref.WeakValueDictionary()  # by key
-
-
-class Owner(Protocol):
-    """What a wrapper needs of `amp_fx.apply`."""
-
-    key: str
-    model: nn.Module
-
-    def follow_changes(self) -> None:
-        """Take in the modules that have been added, and let go of those that have left."""
-
-    def starter(
-        self, module: nn.Module, name: str, batch: Batch, compiler: object
-    ) -> Callable[[Method], object] | None:
-        """What runs this method of `module` in mixed precision. None if it is to run as it is."""
-
-    def block_for_export(self) -> tuple[str, torch.dtype, bool] | None:
-        """The arguments of the autocast block that stands for a call in a strict `torch.export`."""
-
-    def reduced(self, plain: tuple[Any, ...]) -> tuple[object, ...]:
-        """How the applied model is pickled, given how the plain one is."""
-
-    def apply_to(self, copied: nn.Module) -> None:
-        """Do for a copy of the model what has been done for the model."""
-
-
-class Link:
-    """What amp_fx has put on one module. Several models can share it; called on its own, it follows the last."""
-
-    __slots__ = (
-        "applications",
-        "class_call",
-        "covered",
-        "idle_in",
-        "owners",
-        "plain_forward",
-        "regions",
-        "replaced",
-        "users",
-    )
-
-    def __init__(self) -> None:
-        self.owners: list[Owner] = []
-        self.applications: tuple[str, ...] = ()  # the keys of the owners
-        self.users: list[str] = []  # those, and the keys of the running calls that need the wrappers
-        self.regions: dict[str, Region | None] = {}  # by key. None while the overrides have yet to select
-        self.covered: tuple[str, ...] = ()  # the methods, beside `forward`, that a region covers
-        self.replaced: dict[str, tuple[object, object]] = {}  # what the module had of its own, and what it has now
-        self.plain_forward: object = ABSENT  # the wrapper, if all that it wraps is the class's `forward`
-        self.class_call: Callable[[], object] | None = None  # lets go of the class's own `__call__`
-        self.idle_in: tuple[str, ...] | None = ()  # the `applications` of the calls in which it has nothing to do
-
-    def update(self) -> None:
-        """After a change of the owners or the regions."""
-        self.applications = tuple(owner.key for owner in self.owners)
-        self.idle_in = None if self.regions else self.applications
-
-
-def link_of(module: object) -> Link | None:
-    """None for a module that has no wrappers."""
-    return vars(module).get(LINK) if isinstance(module, nn.Module) else None
-
-
-def owner_of(model: object) -> Any:
-    """The `Owner` whose whole model this is, if any."""
-    link = link_of(model)
-    return next((owner for owner in link.owners if owner.model is model), None) if link else None
 
 
 # Putting wrappers on, and taking them off
@@ -122,7 +51,12 @@ def attach(module: nn.Module, key: str, names: Iterable[str], owner: Owner | Non
         if owner is not None:
             _owners[key] = owner
             link.update()
-        for name in (*names, "__reduce_ex__", modules.REPLICATE, *(["__deepcopy__"] if _copies_itself(module) else [])):
+        for name in (
+            *names,
+            "__reduce_ex__",
+            modules.REPLICATE,
+            *(["__deepcopy__"] if links.copies_itself(module) else []),
+        ):
             if name == "__call__":
                 link.class_call = link.class_call or _wrap_class_call(module)
             elif name not in link.replaced:
@@ -142,7 +76,7 @@ def detach(module: nn.Module, key: str) -> None:
             link.owners = [owner for owner in link.owners if owner.key != key]
             link.update()
         if not link.users:
-            _strip(vars(module))
+            links.strip(vars(module))
             if link.class_call is not None:
                 link.class_call()
 
@@ -202,33 +136,9 @@ def has_our_forward(module: nn.Module) -> bool:
     return own.get("forward") is own[LINK].replaced.get("forward", (None, ABSENT))[1]
 
 
-def _strip(attributes: dict[str, object]) -> dict[str, object]:
-    """A wrapper that a framework has wrapped stays where it is, and does nothing without the link."""
-    link: Any = attributes.pop(LINK, None)
-    for name, (before, ours) in link.replaced.items() if link else ():
-        if _is_same_method(attributes.get(name), ours):
-            attributes.pop(name) if before is ABSENT else attributes.update({name: before})
-    return attributes
-
-
-def attributes_beneath(module: nn.Module) -> dict[str, Any]:
-    """The attributes of `module` without our wrappers, and without whatever has been put over those."""
-    attributes = dict(vars(module))
-    if (link := attributes.get(LINK)) is not None:
-        attributes |= {name: ours for name, (_, ours) in link.replaced.items()}
-    return _strip(attributes)
-
-
-def _is_same_method(found: object, ours: object) -> bool:
-    """A framework that takes its wrapper off may bind the method again."""
-    while isinstance(found, types.MethodType) and found is not ours and found != ours:
-        found = found.__func__
-    return found is ours or (isinstance(found, types.MethodType) and found == ours)
-
-
 def _wrapper(module: nn.Module, name: str) -> Method:
-    if name in _PLUMBING:
-        return types.MethodType(_PLUMBING[name], module)
+    if name in links.PLUMBING:
+        return types.MethodType(links.PLUMBING[name], module)
     inner = getattr(module, name)
     if name not in vars(module) and inspect.ismethod(inner) and inner.__self__ is module:
         return types.MethodType(_call_impl if name == modules.CALL else _method(name, inner.__func__), module)
@@ -382,43 +292,3 @@ def _as_autocast_blocks(
         return inner(*args, **kwargs)
     with torch.autocast(*outermost), fx.traceback.annotate({_EXPORTING: True}), WideningWrites():
         return inner(*args, **kwargs)
-
-
-# Copies. That of a whole applied model is applied again. Any other has no trace of amp_fx.
-
-
-def _copies_itself(module: nn.Module) -> bool:
-    return hasattr(type(module), "__deepcopy__")
-
-
-def _bare(module: nn.Module) -> Any:
-    bare = object.__new__(type(module))
-    vars(bare).update(_strip(dict(vars(module))))
-    return bare
-
-
-def _owner_to_copy(module: nn.Module) -> Owner | None:
-    return None if copies.copying.value is module else owner_of(module)
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
-    plain, owner = _bare(module).__reduce_ex__(protocol), _owner_to_copy(module)
-    return plain if owner is None else owner.reduced(plain)
-
-
-def _deep_copy(module: nn.Module, memo: dict[int, object]) -> nn.Module:
-    copied = copy.deepcopy(_bare(module), memo)
-    if (owner := _owner_to_copy(module)) is not None:
-        owner.apply_to(copied)
-    return copied
-
-
-def _refuse_replicas(module: nn.Module) -> NoReturn:
-    raise AmpFxError("nn.DataParallel cannot replicate a model under amp_fx. Use DistributedDataParallel.")
-
-
-_PLUMBING: dict[str, Method] = {
-    "__reduce_ex__": _reduce,
-    "__deepcopy__": _deep_copy,
-    modules.REPLICATE: _refuse_replicas,
-}

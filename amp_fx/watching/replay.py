@@ -15,7 +15,7 @@ from amp_fx.compat import modules, tensors, training
 from amp_fx.module.session import Session
 from amp_fx.numerics.samples import Parts, Sample
 from amp_fx.numerics.sandbox import Sandbox, Way
-from amp_fx.runtime import context, wrappers
+from amp_fx.runtime import context, links
 from amp_fx.support import copies, trees
 from amp_fx.support.batches import Batch
 from amp_fx.watching import ranks
@@ -126,8 +126,7 @@ def _as_it_was(model: nn.Module, call: RecordedCall, weights: Weights) -> nn.Mod
 
     for module in model.modules():
         plain = {
-            name: old.get((id(vars(module)), name), value)
-            for name, value in wrappers.attributes_beneath(module).items()
+            name: old.get((id(vars(module)), name), value) for name, value in links.attributes_beneath(module).items()
         }
         own = {name: rebound(value) for name, value in plain.items() if not training.is_sharding_state(name)}
         own |= {
