@@ -28,7 +28,7 @@ def freeze(mixed: nn.Module, *, compact: bool = False) -> fx.GraphModule:
     only on weights is computed once. Tensors that `forward` writes to stay as they are.
 
     With `compact`, every weight of two or more dimensions is stored in low precision, embeddings too. The results
-    are then those of the model with these weights rounded.
+    are then those of the model with these weights rounded, each to the dtype of its layer.
 
     Example:
         >>> model = torch.nn.Linear(4, 2).eval()

@@ -3,9 +3,11 @@
 from torch import fx, nn
 
 from amp_fx.passes import marks
+from amp_fx.passes.lower import Lowered
 from amp_fx.policy.rulebook import Rulebook
 from amp_fx.runtime import context, links, regions
 from amp_fx.support import source
+from amp_fx.support.devices import FLOAT8
 
 
 def warn_of_operators(rulebook: Rulebook) -> None:
@@ -19,6 +21,19 @@ def warn_of_operators(rulebook: Rulebook) -> None:
         source.warn(
             f"The override of {idle} has no effect here: {why}. amp_fx.explain names the operators that have rules."
         )
+
+
+def warn_of_float8(rulebook: Rulebook, lowered: Lowered) -> None:
+    """For a graph of the whole model, in which an override to float8 finds no product that it can make."""
+    scopes = lowered.float8_scopes() if FLOAT8 in rulebook.dtypes else []
+    for index, override in enumerate(rulebook.policy.overrides):
+        is_used = any(index in scope or not override.selects_modules for scope in scopes)
+        if override.dtype == FLOAT8 and not (
+            is_used or lowered.opaque_nodes() or override in rulebook.idle_overrides()
+        ):
+            source.warn(
+                f"The override of {override} has no effect here: all stays in 16 bits. amp_fx.explain says why."
+            )
 
 
 def warn_of_modules(graph: fx.Graph, examples: list[object], model: nn.Module) -> None:

@@ -3,11 +3,12 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._device import DeviceContext
@@ -163,6 +164,11 @@ def is_batched(tensor: Tensor) -> bool:
 def in_func_transform() -> bool:
     """Whether the caller is inside a `torch.func` transform."""
     return _C._functorch.maybe_current_level() is not None
+
+
+def outside_func_transforms() -> AbstractContextManager[object]:
+    """For plain tensors. A transform would turn autocast on again for each operator, as it was at its start."""
+    return temporarily_clear_interpreter_stack() if in_func_transform() else nullcontext()
 
 
 def has_function_mode() -> bool:

@@ -98,7 +98,7 @@ def trace(
                 exported, origin = tracer.most_dynamic(example, shapes, decoding), copied
         for recording in exporting.recordings[-1:]:
             _check_casts(recording, given_settings)
-            gradients.lost += ["a backward pass for float8"] * recording.lowered.has_float8
+            gradients.lost += ["a backward pass for float8"] * bool(recording.lowered.float8_scopes())
         tracer.effects.check_settles(exported, model, example)
         hidden_calls.check(exported, model, example, settings.rulebook)
         matter = Mode(0) if for_onnx else tracer.modes_that_matter(exported, gradients)

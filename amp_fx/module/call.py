@@ -19,10 +19,11 @@ from torch import fx, nn
 from amp_fx.capture import exporting
 from amp_fx.capture.breaks import GraphFailed
 from amp_fx.compat import dispatcher, exports, state, switches, tensors, tracers
-from amp_fx.module import away, examples, io_types, views
+from amp_fx.module import away, entries, examples, io_types, views
 from amp_fx.module.session import Exporting, Session
 from amp_fx.passes.sharing import Form
-from amp_fx.runtime import casts, context, eager, links, suspension
+from amp_fx.policy.selection import Region
+from amp_fx.runtime import casts, context, eager, links, regions, suspension, wrappers
 from amp_fx.runtime.weights import WeightView
 from amp_fx.support.batches import Batch
 from amp_fx.support.errors import AmpFxError, NoGraphError
@@ -125,6 +126,8 @@ def call_method(
         return session.observer(path, name, batch, compiler or (part and part.is_compiled), again)
     session.follow_edits()
     compiler, run = compiler or session.compiler, functools.partial(method, *batch.args, **batch.kwargs)
+    if session.real_regions and (region := _region_of_mixin(session, name.rpartition(".")[2], batch, part)):
+        run = functools.partial(regions.enter, region, method, *batch.args, **batch.kwargs)
     if session.edit is not None:
         with session.running(run_step=_refuse_edited), session.forwards_wrapped(session.model.modules()):
             return _finished(session, run(), batch, part)
@@ -147,6 +150,16 @@ def call_method(
     if is_away:
         away.warn_of_result(session, result)
     return _finished(session, result, batch, part)
+
+
+def _region_of_mixin(session: Session, name: str, batch: Batch, part: Part | None) -> Region | None:
+    """That of the module whose method this is, if no wrapper will enter it. `generate` comes from a framework."""
+    module, is_public = part.module if part else session.model, bool(name) and not name.startswith("_")
+    if not is_public or name in wrappers.names_for(
+        module, region := session.real_regions.get(part.path if part else "")
+    ):
+        return None
+    return None if entries.is_upkeep(module, name, batch) else region
 
 
 def _finished(

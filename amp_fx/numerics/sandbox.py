@@ -100,11 +100,14 @@ class Sandbox:
             return self
         return Sandbox(self._original, self.method, self._loss_fn, torch.float32, shares_weights=self._shares_weights)
 
-    def with_grad(self) -> "Sandbox":
-        """The same model, whose forward passes are recorded."""
-        made = copy.copy(self)
-        made.needs_grad = True
-        return made
+    def run_recorded(self, sample: Sample, way: Way) -> None:
+        """Run a sample forward in float32: with grad on, unless the model cannot take that, as with NumPy."""
+        recording = self.without_loss()
+        recording.needs_grad = True
+        try:
+            recording.run_fp32(sample, way)
+        except ArgumentError:
+            self.without_loss().run_fp32(sample, way)
 
     def without_loss(self) -> "Sandbox":
         """The same model, for forward passes alone."""

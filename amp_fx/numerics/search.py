@@ -88,6 +88,8 @@ class Search:
         except _OutOfTrials:
             raise self._failure(f"max_trials={self._budget} is used up; raise it, or relax the target") from None
         self._cheapen(self._guesses, lambda choice: None)
+        if any(override.dtype == FLOAT8 for override in self._base.overrides):  # then 16 bits may be enough
+            self._cheapen(self._in_fp32(), lambda choice: Choice(Rule.LOWER, None, choice.reason))
         for other in {*dtypes} - {FLOAT8, self._trials.dtype}:
             self._try_other_dtype(other)
         if FLOAT8 in dtypes:
@@ -209,23 +211,23 @@ class Search:
     def _holds(self, chosen: Choices) -> bool:
         return self._passes(chosen) and not self._watch(chosen)
 
+    def _in_fp32(self) -> list[ModuleOperator]:
+        return [site for site, choice in self._chosen.items() if choice.rule is Rule.FP32 and self._is_product(site)]
+
     def _try_other_dtype(self, other: torch.dtype) -> None:
         """For the products that are in fp32."""
-
-        def in_fp32() -> list[ModuleOperator]:
-            return [site for site, choice in self._chosen.items() if choice.dtype is None and self._is_product(site)]
 
         def narrowed(choice: Choice) -> Choice:
             return Choice(Rule.LOWER, other, choice.reason)
 
-        intermediates = self._trials.find_intermediates() if in_fp32() else []
+        intermediates = self._trials.find_intermediates() if self._in_fp32() else []
         if intermediates and self._left:  # that it was scored without
             del self._scores[_key(self._chosen)]
             self._score(self._chosen)
-        self._cheapen(in_fp32(), narrowed)
-        if intermediates and in_fp32():  # what counts of such an output is mostly what it does to the first
+        self._cheapen(self._in_fp32(), narrowed)
+        if intermediates and self._in_fp32():  # what counts of such an output is mostly what it does to the first
             self._is_lenient = True
-            self._cheapen(in_fp32(), narrowed)
+            self._cheapen(self._in_fp32(), narrowed)
             error = self._scores[_key(self._chosen)].error
             if is_needed := error > self._rtol:
                 source.warn(
@@ -234,20 +236,36 @@ class Search:
                 )
             self._is_lenient = is_needed
         # A finer dtype may make up for what it lacks by being in more places.
-        if (wide := in_fp32()) and torch.finfo(other).eps < torch.finfo(self._trials.dtype).eps and self._left >= 2:
+        if (
+            (wide := self._in_fp32())
+            and torch.finfo(other).eps < torch.finfo(self._trials.dtype).eps
+            and self._left >= 2
+        ):
             others = [site for site in self._sites if site not in self._chosen and self._is_product(site)]
             wider = self._chosen | {site: narrowed(self._chosen[site]) for site in wide}
             wider |= dict.fromkeys(others, Choice(Rule.LOWER, other, "spares other products fp32"))
             if self._holds(wider):
                 self._chosen = wider
 
+    def _pinned(self) -> list[str]:
+        """The modules that the user has given a dtype to."""
+        named = (override for override in self._base.overrides if override.dtype)
+        return [
+            path
+            for override in named
+            for path in (override.select(self._classes) if override.selects_modules else [""])
+        ]
+
     def _spend_on_float8(self) -> None:
         self._spend()
-        lowered = {site.module for site in self._sites if self._cost([site])}
+        lowered = {site.module for site in self._sites if self._is_product(site)}
         lowered -= {site.module for site in self._chosen if self._is_product(site)}
+        lowered -= {
+            path for outer in self._pinned() for path in lowered if not outer or f"{path}.".startswith(f"{outer}.")
+        }
         candidates = {site: found for site, found in self._trials.float8_candidates().items() if site.module in lowered}
         if not candidates:
-            source.warn("tune found no product for float8, which needs a weight whose sizes 16 divides.")
+            source.warn("tune found no further product for float8, which needs a weight whose sizes 16 divides.")
             return
         self._sites |= {site: Usage(found.flops) for site, found in candidates.items() if site not in self._sites}
         in_float8 = Choice(Rule.LOWER, FLOAT8, "adds little error for its work")
@@ -308,4 +326,4 @@ class Search:
 
 
 def _key(chosen: Choices) -> object:
-    return frozenset((site, choice.dtype) for site, choice in chosen.items())
+    return frozenset((site, choice.rule, choice.dtype) for site, choice in chosen.items())

@@ -38,7 +38,7 @@ def candidates(sandbox: Sandbox, samples: list[Sample]) -> dict[ModuleOperator, 
     """`sandbox` is the one in float32."""
     scorer = _Scorer(sandbox.model)
     for sample in samples:
-        sandbox.with_grad().run_fp32(sample, Way(watching=scorer.watching, after_forward=scorer.go_backward))
+        sandbox.run_recorded(sample, Way(watching=scorer.watching, after_forward=scorer.go_backward))
     return scorer.found
 
 

@@ -115,7 +115,7 @@ class Trials:
                 behind = tensors.nodes_behind(outputs[first]) - {outputs[first].grad_fn}
                 self._intermediates = [name for name in others if outputs[name].grad_fn in behind]
 
-        self._wide.without_loss().with_grad().run_fp32(self._samples[0], Way(after_forward=note))
+        self._wide.run_recorded(self._samples[0], Way(after_forward=note))
         return self._intermediates
 
     def float8_candidates(self) -> dict[ModuleOperator, Candidate]:

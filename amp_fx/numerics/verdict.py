@@ -7,7 +7,7 @@ import torch
 
 from amp_fx.numerics.findings import BUFFER, GRADIENT, LOSS, MODULE, MODULE_GRADIENT, OUTPUT, Findings
 from amp_fx.numerics.statistics import overall_error
-from amp_fx.support.devices import dtype_name
+from amp_fx.support.devices import FLOAT8, dtype_name
 from amp_fx.support.distances import BUFFER_ALLOWANCE, default_rtol
 
 
@@ -122,7 +122,11 @@ def _advice(found: Findings, remedies: set[_Remedy], mend: str | None) -> Iterat
         yield f'To mend the underflow, scale the loss: torch.amp.GradScaler("{found.device}", {found.loss_scale:.10g}).'
     worst = max(*found.batch_errors, gradient_error)
     is_close = worst <= usual and _Remedy.TUNE not in remedies
-    options = ", policy=policy" * found.has_policy + f", rtol={worst / 2:.0e}" * is_close
+    options = (
+        ", policy=policy" * (found.has_policy and FLOAT8 not in found.other_dtypes)
+        + f", rtol={worst / 2:.0e}" * is_close
+    )
+    options += f", dtypes=[{FLOAT8}]" * (FLOAT8 in found.other_dtypes)
     options += ", loss_fn=loss_fn" * (bool(gradients) and _Remedy.SCALE not in remedies)
     call = mend or f'policy = amp_fx.tune(model, batches, "{found.device}", {found.dtype}{options})'
     if not is_close:

@@ -147,12 +147,11 @@ class Lowered:
     def changes_anything(self) -> bool:
         """False if the graph computes what it did when it was traced."""
         actions = (decision.action for _, decision in _decisions(self.graph))
-        return self.has_float8 or any(action and not isinstance(action, Recurse) for action in actions)
+        return bool(self.float8_scopes()) or any(action and not isinstance(action, Recurse) for action in actions)
 
-    @property
-    def has_float8(self) -> bool:
-        """Whether any product is in float8."""
-        return any(FLOAT8 in decision.flops for _, decision in _decisions(self.graph))
+    def float8_scopes(self) -> list[tuple[int, ...]]:
+        """For each product in float8, the overrides whose modules are running."""
+        return [decision.site.overrides for _, decision in _decisions(self.graph) if FLOAT8 in decision.flops]
 
     @locks.cached_property
     def writes_to_inputs(self) -> bool:

@@ -22,6 +22,7 @@ _NEVER_LOWERED = (
     nn.ModuleList,
     modules.NORM,
 )
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DEMANDS = " with a weight whose sizes 16 divides"
 
 
@@ -54,10 +55,10 @@ def _lowers_nothing(module: nn.Module, dtype: torch.dtype) -> bool:
     """Only PyTorch's own layers can be known without a call."""
 
     def may_lower(layer: nn.Module) -> bool:
-        if not type(layer).__module__.startswith("torch.nn") or isinstance(layer, nn.MultiheadAttention):
+        if not type(layer).__module__.startswith("torch.nn"):
             return True
-        if dtype == FLOAT8:
-            return isinstance(layer, nn.Linear) and products.has_fit_sizes(layer.out_features, layer.in_features)
-        return not isinstance(layer, _NEVER_LOWERED)
+        if dtype == FLOAT8 and isinstance(layer, nn.Linear):
+            return products.has_fit_sizes(layer.out_features, layer.in_features)
+        return not isinstance(layer, (_NEVER_LOWERED, _CONVOLUTIONS) if dtype == FLOAT8 else _NEVER_LOWERED)
 
     return not any(map(may_lower, module.modules()))

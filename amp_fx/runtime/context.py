@@ -115,7 +115,7 @@ class Call:
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a parameter, or is in the memory of one."""
-        if tensors.is_in_parameter(tensor) or isinstance(tensor, StandIn):
+        if tensors.is_in_parameter(tensor.weight.stored if isinstance(tensor, StandIn) else tensor):
             return True
         if self._weights is None:
             self._weights = {*map(tensors.storage_id, self.model.parameters() if self.model else ())} - {0}

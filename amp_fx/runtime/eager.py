@@ -71,7 +71,10 @@ def apply(effect: Effect, invocation: Invocation, device: str, cast: Callable[[T
                 given = invocation.tensors()
                 bias = None if effect.bias is None else given[effect.bias]
                 bias = bias if bias is None or bias.dtype == effect.dtype else cast(bias, effect.dtype)
-                return float8.build(effect, given, bias, _AtOnce())
+                if any(map(tensors.is_transformed, given)):
+                    raise AmpFxError("torch.func cannot differentiate a product in float8, which is for inference.")
+                with tensors.outside_func_transforms():
+                    return float8.build(effect, given, bias, _AtOnce())
             case _:
                 assert_never(effect)
 

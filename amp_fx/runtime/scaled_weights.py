@@ -46,5 +46,6 @@ def attach(model: nn.Module, name: str, scales: Tensor) -> None:
 def quantise_loaded(key: str, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """The hook for that."""
     own, given = getattr(module, key), state.get(name := prefix + key)
-    if given is not None and given.dtype != FLOAT8 and given.shape == own.shape:
+    # Values that come with their scales are those of float8, whatever they have been converted to.
+    if given is not None and given.dtype != FLOAT8 and given.shape == own.shape and name + SUFFIX not in state:
         state[name], state[name + SUFFIX] = axis_of(own, getattr(module, key + SUFFIX)).of(given)

@@ -104,3 +104,19 @@ def test_the_command_takes_the_same_options(tmp_path, monkeypatch, capsys):
 def test_bad_dtypes(options):
     with pytest.raises(ValueError, match="float8"):
         amp_fx.tune(uneven(), [X], "cpu", FP16, **options)
+
+
+def test_a_model_that_leaves_autograd_and_the_users_own_dtype():
+    model = uneven(lambda m, x: torch.from_numpy(branches(m, x).float().numpy())).requires_grad_(False)
+    own = amp_fx.Policy.load("cpu").override("lower", modules="layers.1", dtype=BF16)
+    policy = amp_fx.tune(model, [X], "cpu", FP16, dtypes=[FP8], policy=own, rtol=0.01)
+    assert chosen(policy) == [("bfloat16", "layers.1"), ("float8_e4m3fn", "layers.[34]")]
+
+
+def test_float8_that_is_too_coarse_goes_back_to_16_bits():
+    coarse = amp_fx.Policy.load("cpu").override("lower", modules="layers.*", dtype=FP8)
+    policy = amp_fx.tune(model := uneven(), [X], "cpu", FP16, policy=coarse, rtol=0.005)
+    assert amp_fx.explain(transform(model, X, dtype=FP16, policy=policy)).flop_shares.keys() == {
+        "float16",
+        "float8_e4m3fn",
+    }

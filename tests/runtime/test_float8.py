@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+import warnings
 
 import onnx
 import onnxruntime
@@ -210,3 +211,32 @@ def test_a_plain_graph_that_is_not_frozen_refuses_gradients():
     plain = amp_fx.to_graph(transform(nn.Linear(32, 16), X, policy=in_float8()))
     with pytest.raises(Exception, match="float8"):
         plain(X).sum().backward()
+
+
+@pytest.mark.parametrize("capture", [True, False])
+def test_under_torch_func(capture):
+    model = with_weight(lambda m, x: torch.vmap(lambda rows: rows @ m.w)(x), 32, 48)
+    plain = amp_fx.transform(
+        with_weight(lambda m, x: x @ m.w, 32, 48), "cpu", FP16, policy=in_float8(), capture=capture
+    )
+    plain.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        found = amp_fx.transform(model, "cpu", FP16, policy=in_float8(), capture=capture)(X)
+        assert_same([found, torch.func.functional_call(plain, model.state_dict(), X)], [plain(X)] * 2)
+    with pytest.raises(RuntimeError, match="float8"):
+        torch.func.grad(lambda x: plain(x).float().sum())(X)
+
+
+def test_a_state_that_was_widened_keeps_its_scales(frozen):
+    expected = frozen(X)
+    frozen.load_state_dict({name: value.float() for name, value in frozen.state_dict().items()})
+    assert_same(frozen(X), expected)
+
+
+def test_only_an_override_that_finds_no_product_warns():
+    with pytest.warns(UserWarning, match="all stays in 16 bits"):
+        transform(with_weight(lambda m, x: x @ m.w, 32, 30), X, policy=in_float8())
+    program = torch.export.export(nn.Sequential(nn.Linear(32, 16)), (X,))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*no effect")
+        amp_fx.transform(program, "cpu", policy=in_float8(modules="0"))

@@ -152,3 +152,16 @@ def test_an_override_that_would_change_nothing_warns(options):
 def test_a_dtype_that_cannot_be_used(rule, dtype):
     with pytest.raises(ValueError, match="dtype"):
         POLICY.override(rule, modules="part", dtype=dtype)
+
+
+@pytest.mark.parametrize("way", ["no graph", "applied"])
+def test_an_override_of_the_model_covers_a_mixins_method(way):
+    class Generating:
+        def generate(self, x):
+            return self[0](x)
+
+    class Generator(nn.Sequential, Generating):
+        pass
+
+    policy = amp_fx.Policy.load("cpu").override("lower", modules="", dtype=BF16)
+    assert WAYS[way](Generator(nn.Linear(8, 8)), policy).generate(X).dtype == BF16

@@ -69,8 +69,11 @@ class Captured:
             if frozen is None
             else self._folding(frozen, form, given, signature)
         )
-        pairs = zip(given, signature.inputs, strict=True)
-        weights = [traced.value for real, traced in pairs if isinstance(real, Tensor) and tensors.is_in_parameter(real)]
+        pairs, is_weight = (
+            zip(given, signature.inputs, strict=True),
+            context.Call(settings.rulebook, model=model).is_weight,
+        )
+        weights = [traced.value for real, traced in pairs if isinstance(real, Tensor) and is_weight(real)]
         traced = Traced(module.graph, module, CallSite.current(), signature, weights=tensors.tensors_in(weights))
         self.lowered = lower(traced, settings.rulebook, target)
         span.tracing.definitions.reads_backends |= backend is not None or any(map(_has_backends, module.graph.nodes))

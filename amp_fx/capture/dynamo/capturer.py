@@ -268,6 +268,7 @@ class Capturer:
         idle_overrides.warn_of_modules(lowered.graph, examples, self._model)
         if is_first_whole and lowered.site.state.enabled:
             idle_overrides.warn_of_operators(self._settings.rulebook)
+            idle_overrides.warn_of_float8(self._settings.rulebook, lowered)
         if lowered.needs_grad and not lowered.site.grad:
             guards.require_same(_in_inference_mode, "inference mode")  # in which turning grad on records nothing
         if not span.tracing.is_call:
