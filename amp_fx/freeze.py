@@ -16,6 +16,7 @@ from amp_fx.policy import Rule
 from amp_fx.runtime.float8 import Quantised
 from amp_fx.runtime.frozen_weights import FrozenWeights
 from amp_fx.runtime.narrowing import fits, warn_of_unfit
+from amp_fx.runtime.weights import Weight
 from amp_fx.support import copies
 from amp_fx.support.devices import FLOAT8, LOW_DTYPES
 from amp_fx.support.errors import ArgumentError, NoGraphError
@@ -97,28 +98,30 @@ def _weights_to_round(session: Session, learnt: _Learnt) -> tuple[dict[str, torc
     """The dtype of each weight to round, and the names of those that must stay as they are, even if only ever cast."""
     named = dict(session.model.named_parameters(remove_duplicate=False))
     by_region, exempt = _dtypes_of_regions(session), _seen_in_graphs(learnt.session)
-    dtypes: dict[int, torch.dtype | None] = {}  # a tied weight has one for all its names
+    in_region: dict[int, torch.dtype | None] = {}  # a tied weight has one for all its names
     for name, weight in named.items():
-        dtype = None if name in exempt else by_region[name.rpartition(".")[0]]
-        if dtype == FLOAT8 and (
-            learnt.is_complete or isinstance(session.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-        ):
-            dtype = session.settings.dtype  # unless its needs say otherwise. Else the first call will
-        dtypes[id(weight)] = dtype and dtypes.get(id(weight), dtype)
-    for found in session.frozen_weights.values():
-        low = [need for need in found.needs if need in LOW_DTYPES]
-        if dtypes.get(key := id(named.get(found.name))) and found.needs:
-            if len(found.needs) == 1 and isinstance(next(iter(found.needs)), Quantised):
-                dtypes[key] = FLOAT8
-            elif len(low) == 1 and low[0] in session.settings.rulebook.dtypes:
-                dtypes[key] = low[0]  # type: ignore[assignment]
-    chosen = {
-        name: dtype for name, weight in named.items() if (dtype := dtypes[id(weight)]) and _is_wider(weight, dtype)
+        dtype = None if name in exempt else by_region[path := name.rpartition(".")[0]]
+        if dtype == FLOAT8 and (learnt.is_complete or isinstance(session.model.get_submodule(path), nn.Embedding)):
+            dtype = session.settings.dtype  # for any other, the first call will tell
+        in_region[id(weight)] = dtype and in_region.get(id(weight), dtype)
+    by_need = {id(named.get(name)): _dtype_by_need(found, session) for name, found in session.frozen_weights.items()}
+    dtypes = {
+        name: in_region[id(weight)] and (by_need.get(id(weight)) or in_region[id(weight)])
+        for name, weight in named.items()
     }
+    chosen = {name: dtype for name, dtype in dtypes.items() if dtype and _is_wider(named[name], dtype)}
     unfit = [name for name, dtype in chosen.items() if not fits(named[name], dtype)]
     if unfit:
         warn_of_unfit(unfit, chosen[unfit[0]])
     return {name: dtype for name, dtype in chosen.items() if name not in unfit}, set(unfit)
+
+
+def _dtype_by_need(weight: Weight, session: Session) -> torch.dtype | None:
+    """The dtype that an override has `weight` read in, if there is no other low one."""
+    if len(weight.needs) == 1 and isinstance(next(iter(weight.needs)), Quantised):
+        return FLOAT8
+    low = [dtype for dtype in LOW_DTYPES if dtype in weight.needs]
+    return low[0] if len(low) == 1 and low[0] in session.settings.rulebook.dtypes else None
 
 
 def _is_wider(weight: nn.Parameter, dtype: torch.dtype) -> bool:

@@ -65,7 +65,7 @@ class Search:
         rtol: float,
         headroom: float,
         budget: int,
-        progress: Callable[[str | None], None] = lambda news: None,
+        progress: Callable[[str | None], None] = lambda _: None,
     ) -> None:
         self._trials, self._base, self._rtol, self._headroom = trials, base, rtol, headroom
         self._budget, self._left, self._progress = budget, budget, progress

@@ -18,12 +18,12 @@ _MOST_RELAPSES = 6  # of a scale that had been found, with no rise between
 class Symptoms(NamedTuple):
     """What is known of a bad step with no replay, on any rank."""
 
-    in_gradients: bool
-    in_loss: bool
-    in_outputs: bool
-    in_inputs: bool
-    in_weights: bool
-    is_carried_over: bool  # the gradients were bad before this step added to them
+    in_gradients: bool = False
+    in_loss: bool = False
+    in_outputs: bool = False
+    in_inputs: bool = False
+    in_weights: bool = False
+    is_carried_over: bool = False  # the gradients were bad before this step added to them
 
 
 class Episodes:

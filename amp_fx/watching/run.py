@@ -25,7 +25,7 @@ from amp_fx.support.batches import Batch
 from amp_fx.watching import hooks, ranks
 from amp_fx.watching.diagnosis import Step
 from amp_fx.watching.episodes import Symptoms
-from amp_fx.watching.history import History
+from amp_fx.watching.history import History, Probe
 from amp_fx.watching.hooks import Ended
 from amp_fx.watching.recorder import RecordedCall, Recorder
 from amp_fx.watching.response import Response
@@ -78,16 +78,16 @@ class Run:
         if self._recorder.has_overdue and tensors.backward_pass() is None:
             with self._busy():
                 self._look_into(self._recorder.take_loose())
-        if not (is_sampled := has_grad and self.steps % self._every == 0):
+        if not has_grad or self.steps % self._every:
             return self._recorder.record(path, method, batch, run, learns=False)
-        recorded = functools.partial(self._recorder.record, path, method, batch, run, learns=is_sampled)
+        recorded = functools.partial(self._recorder.record, path, method, batch, run, learns=True)
         return self._sampler.around(path, recorded, compiler)
 
     def _look_into(self, loose: list[RecordedCall]) -> None:
         """For calls that no backward pass has reached. A sharded model cannot be replayed by one rank."""
         for call in (call for call in loose if not _has_sound_outputs(call)):
             if call.settings is self.session.settings and not ranks.shard_groups(self._weights()):  # else it is mended
-                symptoms = Symptoms(False, False, True, not _has_finite_inputs(call), False, False)
+                symptoms = Symptoms(in_outputs=True, in_inputs=not _has_finite_inputs(call))
                 self._response.to_bad_step(Step(self.steps, [call], [], has_finite_loss=False), symptoms)
             if self._repairs:
                 call.state.restore(only_if_spoilt=True)
@@ -114,41 +114,36 @@ class Run:
     def _check(self, calls: list[RecordedCall], ended: Ended) -> None:
         weights, loose, is_alone = self._weights(), self._recorder.take_loose(), ranks.own_rank() is None
         shards = [] if is_alone else ranks.shard_groups(weights)
-        # All ranks of DDP get the same gradients, and so agree on those with no word. They need to only for a repair.
-        replicas = list({call.ddp_group for call in calls if call.ddp_group and self._repairs})[:1]
+        # All ranks of DDP get the same gradients, so they need no word to agree on those. It takes one to repair.
+        replicas = [call.ddp_group for call in calls if call.ddp_group and self._repairs][:1]
         self._is_on_its_own = not (is_alone or shards or replicas)
         trained = weights + [weight for some in self._companions.values() for weight in some if is_alone]
         gradients = _gradients(trained) if ended.returned is None else [*map(training.local_values, ended.returned)]
         losses = [] if replicas else [loss.detach().sum().clamp(-1, 1) for loss in ended.losses]  # NaN alone counts
         probe = self._sampler.take(calls) if self.steps % self._every == 0 else None
-        device = weights[0].device if weights else torch.device("cpu")
-        flags = [
-            ranks.on_any(~_on(device, [*training.norms(gradients), *losses]).isfinite().all(), shards),
-            _on(device, [peak for call in loose for peak in call.peaks]).clamp(min=0).sum()
-            if loose
-            else torch.zeros((), device=device),
-        ]
-        is_suspect, loose_peaks, *sampled = _on(
-            device, [*flags, *(probe.pending if probe else ())]
-        ).tolist()  # the read
-        step = Step(
-            self.steps, sorted(calls + loose, key=lambda call: call.number), ended.losses, True, None, shards + replicas
+        is_suspect, has_bad_loose, *sampled = _read(
+            weights[0].device if weights else torch.device("cpu"),
+            [*training.norms(gradients), *losses],
+            shards,
+            loose,
+            probe,
         )
+        in_order = sorted(calls + loose, key=lambda call: call.number)
+        step = Step(self.steps, in_order, ended.losses, has_finite_loss=True, groups=shards + replicas)
         symptoms = self._symptoms(step, gradients, losses, weights) if is_suspect else None
         if probe is not None:
             self.history.add(self.steps, ranges := probe.ranges(sampled))
             if symptoms is None:
                 self.history.warn(self.steps, ranges)
-        if symptoms is not None:
+        if symptoms is None:
+            self._spoilt = {}
+            self._response.forget_step()
+            self.episodes.note_healthy()
+            self._look_into(loose if has_bad_loose else [])
+        else:
             scale = ended.factors.product() if ended.factors.are_a_scale() else None
             self._spoilt = {id(leaf): leaf for leaf in (*trained, *tensors.leaves_behind(*ended.losses))}
             self._respond(replace(step, has_finite_loss=are_finite(ended.losses), scale=scale), symptoms, gradients)
-            return
-        self._spoilt = {}
-        self._response.forget_step()
-        self.episodes.note_healthy()
-        if not math.isfinite(loose_peaks):
-            self._look_into(loose)
 
     def _symptoms(
         self, step: Step, gradients: list[Tensor], losses: list[Tensor], weights: list[Tensor]
@@ -208,6 +203,19 @@ class Run:
         elif self._repairs:
             for weight in held:
                 weight.grad = None
+
+
+def _read(
+    device: torch.device,
+    totals: list[Tensor],
+    shards: "list[torch.distributed.ProcessGroup]",
+    loose: list[RecordedCall],
+    probe: Probe | None,
+) -> list[float]:
+    """The one read of a step: whether a total is not finite on any shard, whether a loose output is, and any sample."""
+    is_suspect = ranks.on_any(~_on(device, totals).isfinite().all(), shards)
+    has_bad_loose = ~(_on(device, [peak for call in loose for peak in call.peaks]) < math.inf).all()
+    return _on(device, [is_suspect, has_bad_loose.float(), *(probe.pending if probe else ())]).tolist()
 
 
 def _has_sound_outputs(call: RecordedCall) -> bool:
