@@ -59,7 +59,7 @@ def test_convert_with_a_policy_file_and_explain(model, tmp_path, capsys):
         ("convert other.pt2 -o out.pt2", "other.pt2 is not a whole .pt2 file"),
         ("convert in.pt2 -o out.txt", "Unknown suffix '.txt'"),
         ("convert in.pt2 -o nowhere/out.pt2", "Cannot write"),
-        ("convert in.pt2 --dtype fp61 -o out.pt2", "Unknown --dtype"),
+        ("convert in.pt2 --dtype fp61 -o out.pt2", "Did you mean 'fp16'"),
         ("policy cdua", "Did you mean 'cuda'"),
     ],
 )

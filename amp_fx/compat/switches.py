@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 import types
 from collections.abc import Callable
 
@@ -67,3 +68,21 @@ def without_global_hooks(call: Callable[..., object]) -> Callable[..., object]:
 def is_recording() -> bool:
     """Whether this thread's kernels go into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_fake_cuda_alive() -> None:
+    """With no GPU, older versions of torch let the first thread that fakes tensors own the stand-in for CUDA.
+
+    Once that thread has ended, the next use ends the process. So a thread that never ends is made the owner.
+    """
+    is_affected = torch.__version__ < "2.14" and threading.current_thread() is not threading.main_thread()
+    if is_affected and torch.backends.cuda.is_built() and not torch.cuda.is_available():
+        is_set = threading.Event()
+
+        def own() -> None:
+            torch._C._ensureCUDADeviceGuardSet()
+            is_set.set()
+            threading.Event().wait()
+
+        threading.Thread(target=own, name="amp_fx fake CUDA", daemon=True).start()
+        is_set.wait()

@@ -98,7 +98,9 @@ def _check_finite(actual: reference.Results, expected: reference.Results, fp32: 
         # A mask of float32's least value is as good as infinite.
         pairs = ((ours.cpu(), wide.cpu()) for ours, wide in zip(found.values(), fp32.values(), strict=False))
         return any(
-            ours.shape == wide.shape and bool((~torch.isfinite(ours) & (wide.abs() < 1e37)).any())
+            ours.shape == wide.shape
+            and wide.dtype != torch.bool
+            and bool((~torch.isfinite(ours) & (wide.abs() < 1e37)).any())
             for ours, wide in pairs
         )
 

@@ -167,7 +167,12 @@ def _finished(
 ) -> object:
     """What the caller gets of the model's result."""
     if (frozen := session.frozen) is not None:
-        if frozen.is_narrowing_pending and not session.breaks and session.exporting is None:
+        if (
+            frozen.is_narrowing_pending
+            and not session.breaks
+            and session.exporting is None
+            and not exports.is_tracing()
+        ):
             frozen.narrow_if_idle()
         result = frozen.detached(result)
     if isinstance(result, suspension.SUSPENDED):

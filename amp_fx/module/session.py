@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from amp_fx.capture import flat_graphs
 from amp_fx.capture.breaks import Break, TraceFailure
 from amp_fx.capture.exporting import Recording
-from amp_fx.compat import dispatcher, graphs, locks, modules, tracers
+from amp_fx.compat import dispatcher, graphs, locks, modules, switches, tracers
 from amp_fx.compat.patching import version_of
 from amp_fx.compat.state import State
 from amp_fx.module.models import Function, modules_named_by
@@ -378,6 +378,7 @@ def _unsupported_torch() -> Break | None:
             from amp_fx.capture.dynamo import capturer
 
             missing = capturer.missing_internals()
+            switches.keep_fake_cuda_alive()
     except (ImportError, AttributeError) as error:
         missing = [str(error)]
     if not missing:

@@ -26,14 +26,16 @@ _NORMS = (modules.NORM, nn.GroupNorm, nn.LayerNorm)
 
 
 def members(model: nn.Module, overridden: list[nn.Module]) -> list[nn.Module]:
-    """The modules that may be widened."""
+    """One for each class among the modules that may be widened: a narrow one, or else one that may be converted."""
     norms = (module for module in model.modules() if isinstance(module, _NORMS)) if overridden else ()
-    return list(dict.fromkeys((*(inner for module in overridden for inner in module.modules()), *norms)))
+    found = (*(inner for module in overridden for inner in module.modules()), *norms)
+    holding = (module for module in found if any(held is not None for held in modules.own_tensors(module)))
+    return list({type(module): module for module in sorted(holding, key=_has_narrow)}.values())
 
 
 def blocks_for(members: Iterable[nn.Module]) -> list[Block]:
     """What makes the classes of these modules widen, where they have 16-bit tensors. Other threads are not affected."""
-    narrow = {type(module) for module in members if any(map(_is_narrow, modules.own_tensors(module)))}
+    narrow = {type(module) for module in members if _has_narrow(module)}
     blocks: list[Block] = [Replaced(cls, "__getattr__", _reading) for cls in narrow]
     return blocks + [Replaced(cls, "forward", _normalising) for cls in narrow if issubclass(cls, _NORMS)]
 
@@ -43,6 +45,10 @@ def _as_read(module: nn.Module, value: object) -> object:
     is_weight = _is_narrow(value) and (isinstance(value, nn.Parameter) or isinstance(module, modules.NORM))
     device = _widened_device() if is_weight else None
     return value if device is None else casts.widened(value, device)
+
+
+def _has_narrow(module: nn.Module) -> bool:
+    return any(map(_is_narrow, modules.own_tensors(module)))
 
 
 def _is_narrow(value: object) -> bool:

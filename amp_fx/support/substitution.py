@@ -29,6 +29,11 @@ class AllInFloat32(tensors.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would give up on `torch.cond`, and in some versions for good."""
+        return True
+
     def __torch_dispatch__(self, op: dispatcher.Op, types: object, args: Any = (), kwargs: Any = None) -> object:
         if isinstance(op, dispatcher.Op) and not (op.is_view or dispatcher.schema(op).is_mutable):
             args, kwargs = tensors.tree_map(_wide, (args, kwargs))

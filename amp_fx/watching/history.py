@@ -20,7 +20,7 @@ NEAR = 4.0  # the headroom below which a module is warned of
 _MOST_SAMPLES = 200
 _MOST_TIES = 8
 _FAINT = 16  # times the smallest number, which leaves a gradient four bits
-_PEAK, _NONZERO, _LOST = "peak", "nonzero", "lost"
+_PEAK, _NONZERO, _LOST, _NORMAL = "peak", "nonzero", "lost", "normal"
 
 
 class Range(NamedTuple):
@@ -29,6 +29,7 @@ class Range(NamedTuple):
     dtype: torch.dtype
     peak: float
     underflow: float | None  # None if no gradient has come
+    is_faint: bool = False  # most of the gradient underflows, and no value of it keeps all its bits
 
     @property
     def headroom(self) -> float:
@@ -76,8 +77,8 @@ class Probe:
             limits, sizes = torch.finfo(gradient.dtype), gradient.detach().abs()
             nonzero = sizes.count_nonzero()
             lost = nonzero - (sizes >= limits.tiny * limits.eps * _FAINT).count_nonzero()
-            for key, count in (((path, _NONZERO), nonzero), ((path, _LOST), lost)):
-                self._numbers[key] = count.float() + self._numbers.get(key, 0)
+            for kind, count in ((_NONZERO, nonzero), (_LOST, lost), (_NORMAL, (sizes >= limits.tiny).count_nonzero())):
+                self._numbers[path, kind] = count.float() + self._numbers.get((path, kind), 0)
 
     @property
     def pending(self) -> list[Tensor]:
@@ -88,11 +89,13 @@ class Probe:
         """What the `pending` numbers say. A gradient that is zero throughout counts as lost."""
         found = dict(zip(self._numbers, numbers, strict=True))
 
-        def underflow(path: str) -> float | None:
-            nonzero = found.get((path, _NONZERO))
-            return None if nonzero is None else found[path, _LOST] / nonzero if nonzero else 1.0
+        def of_module(path: str, dtype: torch.dtype) -> Range:
+            if (nonzero := found.get((path, _NONZERO))) is None:
+                return Range(dtype, found[path, _PEAK], None)
+            share = found[path, _LOST] / nonzero if nonzero else 1.0
+            return Range(dtype, found[path, _PEAK], share, share > 0.5 and not found[path, _NORMAL])
 
-        return {path: Range(dtype, found[path, _PEAK], underflow(path)) for path, dtype in self._dtypes.items()}
+        return {path: of_module(path, dtype) for path, dtype in self._dtypes.items()}
 
 
 def _peak(values: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class History:
             for path, found in ranges.items()
             if found.dtype == torch.float16 and found.underflow is not None
         }
-        faint = [path for path, share in shares.items() if share > 0.5]
+        faint = [path for path in shares if ranges[path].is_faint]
         # A few gradients that are all zero may be meant, as they are behind a weight that starts at zero.
         if (
             faint

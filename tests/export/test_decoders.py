@@ -85,7 +85,7 @@ def test_weights_that_stay_in_fp32(recwarn):
     frozen = amp_fx.freeze(transform(model, PROMPT, dtype=FP16, policy=policy), compact=True)
     assert [each.weight.dtype for each in frozen] == [FP32, FP32, FP32, FP32, FP16]
     assert [str(each.message)[:36] for each in recwarn if "compact" in str(each.message)] == [
-        "compact=True keeps '3.weight' in flo"
+        "compact=True keeps '3.weight' in ful"
     ]
 
 

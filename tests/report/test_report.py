@@ -47,7 +47,7 @@ def test_each_row_has_its_reason_and_place(mixed):
 def test_totals_records_and_filters(mixed):
     report = amp_fx.explain(mixed)
     assert (report.casts, report.bytes_cast) == (4, 4 * (32 + 64 + 8) + 2 * 32)  # the last widens head's input
-    assert report.flop_shares == pytest.approx({"bfloat16": 8 / 20, "float32": 8 / 20, "float64": 4 / 20})
+    assert report.flop_shares == pytest.approx({"bfloat16": 9 / 21, "float32": 8 / 21, "float64": 4 / 21})
     assert json.loads(json.dumps(report.records())) == report.records() and len(report) == len(report.records())
     assert [row.module for row in report.filter("[gh]*")] == ["gate", "head"]
     assert "override of head: why" in str(report) and "4 casts, 480 B cast" in str(report)

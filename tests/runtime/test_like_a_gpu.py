@@ -85,6 +85,7 @@ def test_nothing_starts_cuda():
         def start(*args):
             raise SystemExit("CUDA was started")
 
+        torch._C._ensureCUDADeviceGuardSet()  # or autograd on fakes would ask the missing driver for a stream
         torch.cuda.is_available, torch.cuda._lazy_init = lambda: True, start
         torch.accelerator.is_available, torch.accelerator.current_stream = lambda: True, start
         model, x = torch.nn.Linear(4, 4).eval(), torch.ones(2, 4)

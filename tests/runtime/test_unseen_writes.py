@@ -89,9 +89,9 @@ def test_a_checkpoint_that_does_not_fit_is_kept_as_freezing_would_keep_it(around
     loaded = compact(model)
     loaded(IDS)
     model[0].weight.data *= scale
-    with pytest.warns(UserWarning, match="keeps '0.weight' in float32"):
+    with pytest.warns(UserWarning, match="keeps '0.weight' in full"):
         around(loaded).load_state_dict(around(model).state_dict())
-    with pytest.warns(UserWarning, match="keeps '0.weight' in float32"):
+    with pytest.warns(UserWarning, match="keeps '0.weight' in full"):
         fresh = compact(model)
     assert_same([loaded(IDS), pickled(loaded)(IDS), loaded.state_dict()], [fresh(IDS), fresh(IDS), fresh.state_dict()])
     assert loaded(IDS).isfinite().all()
