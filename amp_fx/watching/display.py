@@ -19,13 +19,18 @@ _LISTED = 10  # incidents
 
 
 def worst_modules(history: History) -> dict[str, float]:
-    """The least headroom that each has had in 16 bits."""
+    """The least headroom that each has had in 16 bits. Those that have gone to float32 leave room for others."""
     least: dict[str, float] = {}
     for _, ranges in history.samples:
         for path, found in ranges.items():
             if found.dtype in LOW_DTYPES and found.peak:
                 least[path] = min(found.headroom, least.get(path, math.inf))
-    return {path: least[path] for path in sorted(least, key=least.__getitem__)[:_SHOWN]}
+    # A module that only hands on the result of one inside it says nothing new.
+    echoes = {parent for path in least if path and least.get(parent := path.rpartition(".")[0]) == least[path]}
+    ranked = sorted((path for path in least if path not in echoes), key=least.__getitem__)
+    latest = history.samples[-1][1] if history.samples else {}
+    mended = [path for path in ranked if path not in latest or latest[path].dtype not in LOW_DTYPES][_SHOWN // 2 :]
+    return {path: least[path] for path in [path for path in ranked if path not in mended][:_SHOWN]}
 
 
 def figure(history: History, incidents: list[Incident]) -> Any:
@@ -55,8 +60,8 @@ def figure(history: History, incidents: list[Incident]) -> Any:
             marks = axes.vlines(at, 0, 1, colour, transform=axes.get_xaxis_transform())
         lines.append(marks)
         labels.append(f"incident: {cause}")
-    headroom.set(yscale="log", ylabel="headroom: the limit over the peak")
-    underflow.set(xlabel="step", ylabel="share of gradients that underflow", ylim=(-0.02, 1.02))
+    headroom.set(yscale="log", ylabel="headroom: limit / peak")
+    underflow.set(xlabel="step", ylabel="gradients that underflow", ylim=(-0.02, 1.02))
     made.legend(lines, labels, fontsize="small", loc="outside lower center", ncols=2)
     return made
 

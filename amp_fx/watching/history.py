@@ -76,7 +76,7 @@ class Probe:
         if gradient is not None and is_measurable(gradient):
             limits, sizes = torch.finfo(gradient.dtype), gradient.detach().abs()
             nonzero = sizes.count_nonzero()
-            lost = nonzero - (sizes >= limits.tiny * limits.eps * _FAINT).count_nonzero()
+            lost = ((sizes > 0) & (sizes < limits.tiny * limits.eps * _FAINT)).count_nonzero()
             for kind, count in ((_NONZERO, nonzero), (_LOST, lost), (_NORMAL, (sizes >= limits.tiny).count_nonzero())):
                 self._numbers[path, kind] = count.float() + self._numbers.get((path, kind), 0)
 

@@ -121,10 +121,10 @@ def decoded(step, cache, name):
 
 @pytest.mark.parametrize(
     ("build", "suffix"),
-    [(llama, "pt2"), (mistral, "pt2"), (t5, "onnx"), (whisper, "pt2"), (gpt2, "onnx")]
+    [(llama, "pt2"), (mistral, "pt2"), (whisper, "pt2"), (gpt2, "onnx")]
     + [
         pytest.param(*each, marks=pytest.mark.slow)
-        for each in [(llama, "onnx"), (t5, "pt2"), (whisper, "onnx"), (gpt2, "pt2")]
+        for each in [(llama, "onnx"), (t5, "onnx"), (t5, "pt2"), (whisper, "onnx"), (gpt2, "pt2")]
     ],
 )
 @torch.no_grad()

@@ -77,7 +77,8 @@ def test_minilm_is_bit_equal_on_batches_of_other_sizes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("frozen", "capture"), [(True, None), (False, True), pytest.param(True, True, marks=pytest.mark.slow)]
+    ("frozen", "capture"),
+    [(True, None), *(pytest.param(frozen, True, marks=pytest.mark.slow) for frozen in (False, True))],
 )
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", pytest.param("google-t5/t5-small", marks=pytest.mark.slow)])
 def test_generation_is_bit_equal(name, frozen, capture):
