@@ -23,6 +23,8 @@ from amp_fx.support.devices import FLOAT8
 from amp_fx.support.errors import AmpFxError, first_line, pass_on_interrupt
 from amp_fx.support.invocation import Invocation, count_flops
 
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+
 
 @dataclass
 class Hit:
@@ -138,10 +140,6 @@ class Prober:
             warnings.simplefilter("ignore")
             yield
 
-    def _is_fused_attention(self, hit: Hit) -> bool:
-        is_accelerated = hit.device != "cpu" or self._rulebook.simulated is not None
-        return is_accelerated and hit.op is torch.ops.aten.scaled_dot_product_attention.default
-
     def _run(self, node: fx.Node, site: CallSite, extra: dict[str, object]) -> Observation:
         seen = Observation([])
         log = _OperatorLog()
@@ -167,7 +165,9 @@ class Prober:
         )
         seen.pure = log.pure and not seen.writes
         seen.flops, seen.is_random = log.flops, log.is_random
-        if any(self._is_fused_attention(hit) for hit in seen.hits):  # a host with no GPU picks the kernel in float32
+        if any(
+            hit.op is _ATTENTION for hit in seen.hits
+        ):  # whichever kernel is picked, and however wide that is inside
             seen.flops = {tensors.tensors_in(seen.result)[0].dtype: sum(log.flops.values())}
         if seen.direct_hit and seen.direct_hit.product:
             seen.flops = {FLOAT8: sum(log.flops.values())}

@@ -134,3 +134,11 @@ def test_the_page_has_the_code_by_module_with_its_casts_marked(examples):
     assert page.count("<mark") == report.casts and "<summary><b>&lt;b&gt;</b>" in page and "<b><b>" not in page
     assert report.filter("head")._repr_html_().count("<mark") == report.filter("head").casts
     assert not re.search(r"\b0 B", page + str(report)) and ("unknown until" in page) != examples
+
+
+def test_attention_counts_in_its_operands_dtype_whichever_kernel_it_takes():
+    def attend(m, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, m.bias)
+
+    mixed = transform(Model(attend, bias=nn.Parameter(torch.randn(4, 4))), torch.randn(1, 2, 4, 8))
+    assert amp_fx.explain(mixed).flop_shares == {"bfloat16": 1.0}
