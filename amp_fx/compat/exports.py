@@ -18,6 +18,7 @@ from amp_fx.compat.patching import patch
 
 _INFERENCE = "a block under inference_mode"
 _ABOUT_HISTORY = [getattr(torch.Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")]
+_ABOUT_LAYOUT = [getattr(torch.Tensor, name) for name in ("is_contiguous", "stride", "dim_order")]
 _PASSING_ON = ("__bool__", "__torch_function__", "handle_torch_function")
 
 
@@ -102,6 +103,24 @@ def watching_gradients() -> Iterator[Gradients]:
 
     with tracers.watching_autograd_functions(applied), Watcher():
         yield seen
+
+
+@contextlib.contextmanager
+def watching_layouts() -> Iterator[set[object]]:
+    """The methods by which the model asks for strides. And `contiguous` is recorded even where it has nothing to do."""
+    asked: set[object] = set()
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+            if not torch.compiler.is_dynamo_compiling() and is_tracing():
+                if function is torch.Tensor.contiguous:
+                    function = torch.ops.aten.contiguous.default
+                elif function in _ABOUT_LAYOUT and _is_called_by_model(sys._getframe(1)):
+                    asked.add(function)
+            return function(*args, **kwargs or {})
+
+    with Watcher():
+        yield asked
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -104,6 +104,12 @@ def allow_inputs(program: torch.export.ExportedProgram, named: dict[str, object]
     given = {size: leaves[index].shape[dim] for size, ((index, dim), *_) in found if size.is_Symbol}
     if (env := _shape_env(program)) is not None:
         env.guards[:] = [guard for guard in env.guards if env.simplify(guard.expr).subs(given) != False]  # noqa: E712
+
+
+def add_conditions(program: torch.export.ExportedProgram, conditions: Iterable[str], keywords: str | None) -> None:
+    """Add to the checks of a file. Those on the model's `**keywords` are respelt, since its module names each."""
+    own = (code.replace(f"L[{keywords!r}][", "L[") if keywords else code for code in program._guards_code)
+    program._guards_code[:] = [*own, *conditions]
 
 
 def other_conditions(program: torch.export.ExportedProgram) -> list[str]:

@@ -29,6 +29,16 @@ class Mode(enum.Flag):
     GRAD = enum.auto()
     HISTORY = enum.auto()  # whether the arguments require grad
     KEY_ORDER = enum.auto()  # of the dictionaries among the arguments
+    # These are found by `lookalikes`, in real runs.
+    KEYWORD_ORDER = enum.auto()
+    SEQUENCES = enum.auto()  # whether each is a list or a tuple
+    IDENTITY = enum.auto()  # whether two arguments are one tensor
+    LAYOUT = enum.auto()  # the strides of the arguments
+
+
+def kind_of(tensor: Tensor) -> object:
+    """Two arguments can be one tensor only if this is equal."""
+    return tensor.dtype, tensor.dim()
 
 
 def possible(model: nn.Module, names: Collection[str], example: Batch, *, asks_about_history: bool) -> Mode:
@@ -127,6 +137,15 @@ def add_checks(module: fx.GraphModule, matters: Mode, settings: Settings, *, is_
             flag = graphs.value_of(node).requires_grad
             message = f"{node.name} must have requires_grad={flag}, as it had when the graph was made"
             checker.require(checker.proxy(node).requires_grad == flag, message)
+        for node in inputs if Mode.LAYOUT in matters else ():
+            message = f"The model looks at strides, so {node.name} must be laid out in memory as the example was."
+            checker.require(checker.proxy(node).permute(graphs.value_of(node).dim_order()).is_contiguous(), message)
+        for one, other in itertools.combinations(inputs, 2) if Mode.IDENTITY in matters else ():
+            if kind_of(graphs.value_of(one)) == kind_of(graphs.value_of(other)):
+                message = f"The model takes another path if {one.name} and {other.name} are one tensor. Clone one."
+                is_one = checker.proxy(one).is_set_to(checker.proxy(other))
+                is_one.node.meta["val"] = False  # it has no kernel for fake tensors
+                checker.require(is_one == 0, message)
 
 
 def _training(module: fx.GraphModule, checker: checks.Checker, tensor: Any, is_traced_again: bool) -> fx.Proxy:

@@ -48,7 +48,9 @@ def module_of(trace: Trace) -> fx.GraphModule:
             copies[node].meta = dict(node.meta)
             if programs.SIZE_LIMIT in node.meta:  # one of our checks, which all raise alike
                 graphs.retarget(copies[node], graphs.ASSERT)
-    checks.check_inputs(graph, examples, in_order=Mode.KEY_ORDER in trace.modes)
+    checks.check_inputs(
+        graph, examples, checks.Strictness(Mode.KEY_ORDER in trace.modes, Mode.SEQUENCES in trace.modes)
+    )
     root.training = model.training
     return fx.GraphModule(root, graph, type(model).__name__ + "Graph")
 

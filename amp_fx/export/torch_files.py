@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from amp_fx.compat import graphs, programs
 from amp_fx.compat.dispatcher import Op
-from amp_fx.export import gradients, modes, plain, portable
+from amp_fx.export import gradients, lookalikes, modes, plain, portable
 from amp_fx.export.modes import Mode
 from amp_fx.export.tracing import Trace
 from amp_fx.passes import checks
@@ -34,6 +34,9 @@ def write_pt2(trace: Trace, path: Path) -> None:
         )
     if trace.gradients.lost:  # the file would give other gradients than the model does
         programs.detach_outputs(program)
+    parameters = trace.signature.parameters.values() if trace.signature else ()
+    keywords = next((found.name for found in parameters if found.kind is found.VAR_KEYWORD), None)
+    programs.add_conditions(program, lookalikes.conditions(program, trace.modes), keywords)
     programs.require_dtypes(program)
     programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.settings))
     programs.drop_fixed_outputs(program, str)
@@ -115,11 +118,13 @@ def check_torchscript() -> None:
 
 def write_torchscript(trace: Trace, path: Path) -> None:
     """Script the graph. Tracing it would fix its sizes."""
+    if Mode.SEQUENCES in trace.modes:
+        raise AmpFxError("The model tells a list from a tuple, which TorchScript does not. Export to .pt2 instead.")
     module = plain.module_of(trace)
     gradients.inline_grad_regions(module)
     portable.anchor_to_inputs(module)
     checks.drop_type_checks(module.graph)
-    modes.add_checks(module, trace.modes & Mode.TRAINING, trace.settings, is_traced_again=False)
+    modes.add_checks(module, trace.modes & ~(Mode.GRAD | Mode.HISTORY), trace.settings, is_traced_again=False)
     for node in list(module.graph.nodes):
         if name := graphs.higher_order_name(node):
             raise AmpFxError(f"The torchscript format cannot hold the operator {name}. Export to .pt2 instead.")

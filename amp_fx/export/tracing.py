@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from amp_fx.capture.exporting import Recording
 from amp_fx.compat import exports, modules, tensors
-from amp_fx.export import caches, hidden_calls, reference
+from amp_fx.export import caches, hidden_calls, lookalikes, reference
 from amp_fx.export.caches import Decoding
 from amp_fx.export.modes import Mode
 from amp_fx.export.reference import Reference
@@ -89,7 +89,7 @@ def trace(
                 Batch(tuple(views.edited_arguments(copied if settings.rulebook.simulated else session, given))),
                 shapes or {},
             )
-        with exports.watching_gradients() as gradients:
+        with exports.watching_gradients() as gradients, exports.watching_layouts() as layout_reads:
             tracer = Tracer(mixed, copied, model)
             exported, origin = tracer.most_dynamic(example, shapes, decoding), session
             # Only this trace may have shown that the file needs no more than 16 bits of some frozen weights.
@@ -101,7 +101,10 @@ def trace(
             gradients.lost += ["a backward pass for float8"] * bool(recording.lowered.float8_scopes())
         tracer.effects.check_settles(exported, model, example)
         hidden_calls.check(exported, model, example, settings.rulebook)
-        matter = Mode(0) if for_onnx else tracer.modes_that_matter(exported, gradients)
+        matter = Mode(0)
+        if not for_onnx:  # whose arguments are named arrays, and whose one mode is inference
+            matter = tracer.modes_that_matter(exported, gradients)
+            matter |= lookalikes.told_apart(exported, model, example, asks_about_layout=bool(layout_reads))
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
     names += [f"input_{place}" for place in range(len(names), len(example.args))]
     signature = modules.signature_of(tracer.shell.forward)

@@ -9,7 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -122,11 +122,15 @@ def at_start(graph: fx.Graph) -> AbstractContextManager[None]:
     return graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder"))
 
 
-def check_inputs(graph: fx.Graph, examples: Mapping[fx.Node, object], *, in_order: bool) -> None:
-    """Check each placeholder against what it was traced with: containers, plain values and fake tensors.
+class Strictness(NamedTuple):
+    """What else must be as it was, of the containers among the arguments."""
 
-    `in_order` says that the order of a dictionary's keys matters.
-    """
+    key_order: bool
+    sequence_types: bool
+
+
+def check_inputs(graph: fx.Graph, examples: Mapping[fx.Node, object], strictness: Strictness) -> None:
+    """Check each placeholder against what it was traced with: containers, plain values and fake tensors."""
     checker = Checker(graph)
     traced: list[tuple[fx.Proxy, int | torch.SymInt, str, int]] = []
     with at_start(graph):
@@ -136,7 +140,7 @@ def check_inputs(graph: fx.Graph, examples: Mapping[fx.Node, object], *, in_orde
         for node, example in examples.items():
             if node.args and not isinstance(example, _LITERALS):
                 checker.require(checker.call(operator.ne, checker.proxy(node), None), f"{node.target} must be given")
-            for given, name, leaf in _leaves(checker, checker.proxy(node), str(node.target), example, in_order):
+            for given, name, leaf in _leaves(checker, checker.proxy(node), str(node.target), example, strictness):
                 if isinstance(leaf, Tensor):
                     checker.require(given.dtype == leaf.dtype, f"{name} must have dtype {leaf.dtype}")
                     checker.require(given.dim() == leaf.dim(), f"{name} must have {leaf.dim()} dimensions")
@@ -173,22 +177,24 @@ def _drop_unused(graph: fx.Graph) -> None:
 
 
 def _leaves(
-    checker: Checker, given: Any, name: str, example: object, in_order: bool
+    checker: Checker, given: Any, name: str, example: object, strictness: Strictness
 ) -> Iterator[tuple[Any, str, object]]:
     """The leaves of `example`, after checks that its containers hold nothing more. `len` cannot be traced again."""
     if isinstance(example, dict) and all(isinstance(key, _LITERALS) for key in example):
         keys = given.keys()
         checker.require(keys ^ tuple(example) == keys & (), f"{name} must have the keys {list(example)}", on_type=True)
-        if in_order and len(example) > 1:
+        if strictness.key_order and len(example) > 1:
             empty = checker.call(operator.mul, keys != keys, [0])  # a list that is a node
             listed = checker.create_proxy("call_method", "__iadd__", (empty, keys), {})
             checker.require(listed == list(example), f"{name} must have its keys in the order {list(example)}")
     elif isinstance(example, list | tuple):
         checker.require(given[len(example) :] == given[:0], f"{name} must have {len(example)} items", on_type=True)
+        if strictness.sequence_types:
+            checker.require(given[:0] == example[:0], f"{name} must be a {type(example[:0]).__name__}")
     children, tree = tensors.tree_flatten_with_path(example, is_leaf=lambda part: part is not example)
     for path, child in children:
         if tree.is_leaf():
             yield given, name, child
         else:
             part = graphs.index(checker.graph, given.node, path, graphs.CHECK)
-            yield from _leaves(checker, checker.proxy(part), name + tensors.keystr(path), child, in_order)
+            yield from _leaves(checker, checker.proxy(part), name + tensors.keystr(path), child, strictness)

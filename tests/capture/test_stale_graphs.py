@@ -1,5 +1,6 @@
 """Whatever tracing reads or inlines may change between two calls, and the second must follow it."""
 
+import abc
 import collections
 import contextlib
 import dataclasses
@@ -168,6 +169,7 @@ def refilled(cached):
 THIS = sys.modules[__name__]
 # What the model does with `h`, and a block in which that gives something else.
 CHANGES = {
+    "tensor property": (lambda m, h: h.T, lambda m: mock.patch.object(Tensor, "T", property(Tensor.neg))),
     "tensor method": (lambda m, h: m.act(h), own("act", Tensor.sigmoid)),
     "slot of a tensor": (lambda m, h: m.join(h, h), own("join", Tensor.__mul__)),
     "torch function": (lambda m, h: m.function(h), own("function", torch.sigmoid)),
@@ -376,6 +378,14 @@ def test_changes_in_any_order():
         max_examples=12, stateful_step_count=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(seed(0)(ChangesBetweenCalls), settings=limits)
+
+
+def test_a_class_can_be_registered_with_an_abstract_one():
+    kind = abc.ABCMeta("Kind", (), {})
+    model, x = Model(lambda m, x: m.fc(x) * (2 if isinstance(m.fc, kind) else 1), fc=nn.Linear(8, 8)), torch.randn(2, 8)
+    before = assert_follows(mixed := amp_fx.transform(model, "cpu", BF16), model, x)
+    kind.register(nn.Linear)
+    assert not torch.equal(assert_follows(mixed, model, x), before)
 
 
 def test_layers_with_other_tensor_methods_share_no_graph():

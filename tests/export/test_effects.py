@@ -87,14 +87,55 @@ def test_the_order_of_keys_is_checked_only_where_it_matters(form, tmp_path):
     assert_same(shipped(transform(each, {"a": a, "b": b}), form, tmp_path)({"b": b, "a": a})["a"], eager(each.fc)(a))
 
 
-@pytest.mark.parametrize("form", ["graph", "saved graph", "python"])
+@pytest.mark.parametrize("form", ["graph", "saved graph", "python", "pt2"])
 @pytest.mark.parametrize(("example", "other"), [(1, 1.0), (1.0, 1), (True, 1), (0.0, -0.0)])
 def test_an_equal_number_of_another_kind_is_refused(form, example, other, tmp_path):
     model, x = layer(lambda self, x, k: (self.fc(x), x.bool() * k)), torch.randn(2, 8)
     graph = shipped(transform(model, x, example, capture=False), form, tmp_path)
     assert_same(graph(x, example), eager(model)(x, example))
-    with pytest.raises(AssertionError, match="k must be"):
+    with pytest.raises(AssertionError, match=r"k must be|Guard failed: str"):
         graph(x, other)
+
+
+# A model's forward, its example, and a call of the same sizes for which it takes another path.
+LOOKALIKES = {
+    "one tensor": (lambda self, a, b: self.fc(a) + b * (1 if a is b else 2), lambda a, b: (a, b), lambda a, b: (a, a)),
+    "strides": (lambda self, a: self.fc(a) * (1 if a.is_contiguous() else 2), lambda a, b: (a,), lambda a, b: (a.T,)),
+    "a tuple": (lambda self, p: self.fc(p[isinstance(p, list)]), lambda a, b: ([a, b],), lambda a, b: ((a, b),)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_call_that_only_python_can_tell_from_the_example_is_refused(name, form, tmp_path):
+    (forward, usual, other), (a, b) = LOOKALIKES[name], torch.randn(2, 8, 8)
+    mixed = transform(model := layer(forward), *usual(a, b), capture=False)
+    if (name, form) == ("a tuple", "torchscript"):
+        with pytest.raises(amp_fx.AmpFxError, match="tells a list from a tuple"):
+            shipped(mixed, form, tmp_path)
+        return
+    graph = shipped(mixed, form, tmp_path)
+    assert_same(graph(*usual(b, a)), eager(model)(*usual(b, a)))
+    with pytest.raises((*REFUSALS, ValueError), match=r"one tensor|laid out|be a list|Guard failed|tree spec"):
+        graph(*other(a, b))
+
+
+@pytest.mark.parametrize("form", ["graph", "pt2"])
+def test_such_calls_are_taken_where_the_model_takes_one_path(form, tmp_path):
+    model, (a, b) = layer(lambda self, p: self.fc(p[0].contiguous().view(-1).view(-1, 8)) + p[1]), torch.randn(2, 8, 8)
+    graph = shipped(transform(model, [a, b], capture=False), form, tmp_path)
+    for pair in ([a, a], [a.T, b], *[(a, b)] * (form == "graph")):
+        assert_same(graph(pair), eager(model)(pair))
+
+
+@pytest.mark.parametrize("form", ["graph", "pt2"])
+def test_keywords_come_in_any_order_unless_that_matters(form, tmp_path):
+    model, (a, b) = layer(lambda self, **given: self.fc(torch.cat([given["a"], given["b"]]))), torch.randn(2, 8, 8)
+    graph = shipped(transform(model, kwargs={"a": a, "b": b}, capture=False), form, tmp_path)
+    assert_same(graph(b=b, a=a), eager(model)(b=b, a=a))
+    joined = layer(lambda self, **given: self.fc(torch.cat([*given.values()])))
+    with pytest.raises(amp_fx.AmpFxError, match="order of its keyword arguments"):
+        shipped(transform(joined, kwargs={"a": a, "b": b}, capture=False), form, tmp_path)
 
 
 @pytest.mark.parametrize("form", ["graph", "pt2"])

@@ -398,7 +398,9 @@ def test_the_function_leaves_out_what_does_nothing_and_the_graph_keeps_it():
 
 def test_checks_raise_and_can_be_taken_out_again():
     graph = traced(lambda a: -a, *matrices(1))
-    checks.check_inputs(graph, {node: node.meta["val"] for node in graph.find_nodes(op="placeholder")}, in_order=True)
+    checks.check_inputs(
+        graph, {node: node.meta["val"] for node in graph.find_nodes(op="placeholder")}, checks.Strictness(True, True)
+    )
     with pytest.raises(AssertionError, match="a must have size 4 in dimension 1"):
         run(graph, torch.ones(4, 5))
     assert targets(checks.without_checks(graph)) == ["neg"]

@@ -3,15 +3,18 @@
 1. each class that it met has the same methods and descriptors, as has `torch.nn.functional`;
 2. each name that the traced code spells is present or absent as it was, in classes, modules and functions;
 3. each function that it inlined has the same code and defaults;
-4. the switches of the process are as they were. Those of the backends count where they may have been read.
+4. each abstract class that it met has the same subclasses among the others;
+5. the switches of the process are as they were. Those of the backends count where they may have been read.
 
 Dynamo guards plain values itself. Nothing is compared until a dictionary's version has changed.
 """
 
+import abc
 import gc
 import inspect
 import operator
 import types
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +37,7 @@ class Definitions:
         self._namespaces: dict[int, Namespace] = {id(vars(F)): vars(F)}
         self._whole = set(self._namespaces)  # those whose members are also called without being named
         self._functions: dict[object, None] = {}
+        self._classes: set[type] = set()
         self._switches = switches.others()
         self.reads_backends = False  # the traced code may have, or a kernel of the graph
         self.note_value(torch.Tensor)
@@ -58,7 +62,8 @@ class Definitions:
             owner = vars(value).get("__name__") or value.__module__ or ""
             if owner.partition(".")[0] not in ("torch", "amp_fx"):
                 self._namespaces[id(vars(value))] = vars(value)
-        for base in value.__mro__ if issubclass(kind, type) else kind.__mro__:  # type: ignore[attr-defined]
+        self._classes.add(cls := cast(type, value) if issubclass(kind, type) else kind)
+        for base in cls.__mro__:
             if base.__flags__ & _IS_HEAP_TYPE and not base.__module__.startswith("amp_fx."):
                 (members,) = gc.get_referents(vars(base))  # the dictionary behind the proxy
                 self._namespaces[id(members)] = members
@@ -71,6 +76,7 @@ class Definitions:
         self._expected = list(map(self._view, self._watched))
         self._parts = list(map(_parts_of, self._functions))
         self._versions = list(map(version_of, self._watched))
+        self._registrations, self._kinship = abc.get_cache_token(), self._find_kinship()
 
     def are_unchanged(self, variables: object) -> bool:
         """Whether a new trace would find the same, whatever the frame's `variables`."""
@@ -83,7 +89,16 @@ class Definitions:
                 if now != before and not _same(self._view(namespace), expected):
                     return False
             self._versions = versions
+        if self._kinship and (registrations := abc.get_cache_token()) != self._registrations:
+            if self._find_kinship() != self._kinship:
+                return False
+            self._registrations = registrations
         return not self._parts or [*map(_parts_of, self._functions)] == self._parts
+
+    def _find_kinship(self) -> list[bool]:
+        """`register` makes a subclass, and changes no dictionary."""
+        abstract = (cls for cls in self._classes if type(cls) is abc.ABCMeta)
+        return [issubclass(cls, base) for base in abstract for cls in self._classes]
 
     def _view(self, namespace: Namespace) -> dict[str, object]:
         members = dict(namespace)  # in one step, since other threads may write

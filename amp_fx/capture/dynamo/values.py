@@ -112,8 +112,11 @@ def _look_up(tracing: Tracing, look_up: Original, table: Any, frame: Translator,
 
 @around(f"{FRAMES}:InstructionTranslatorBase._load_attr")
 def _load_attribute(tracing: Tracing, load: Original, frame: Translator, name: str) -> None:
-    """An `AttributeError` leaves no guard either."""
+    """An `AttributeError` leaves no guard either. And Dynamo has its own idea of `x.T`, whatever the class says."""
     owner = frame.stack[-1]
+    is_patched = isinstance(vars(Tensor).get(name), property) and hasattr(torch._C.TensorBase, name)
+    if is_patched and isinstance(owner.realize(), TensorVariable):
+        break_graph(f"Tensor.{name} has been replaced")
     try:
         load(frame, name)
     except exc.ObservedAttributeError:
