@@ -106,9 +106,8 @@ def watching_gradients() -> Iterator[Gradients]:
 
 
 @contextlib.contextmanager
-def watching_layouts() -> Iterator[set[object]]:
-    """The methods by which the model asks for strides. And `contiguous` is recorded even where it has nothing to do."""
-    asked: set[object] = set()
+def watching_layouts(asked: set[object]) -> Iterator[None]:
+    """Note each method by which the model asks for strides, and record `contiguous` even where it has nothing to do."""
 
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -120,7 +119,7 @@ def watching_layouts() -> Iterator[set[object]]:
             return function(*args, **kwargs or {})
 
     with Watcher():
-        yield asked
+        yield
 
 
 @contextlib.contextmanager

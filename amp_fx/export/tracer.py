@@ -33,6 +33,7 @@ class Tracer:
     def __init__(self, mixed: nn.Module, copied: Session, model: Reference) -> None:
         self._copied, self._model = copied, model
         self.effects = Effects(module_for(copied, like=mixed))
+        self.layout_reads: set[object] = set()  # in any trace
         self.shell: nn.Module
         if (edit := session_of(mixed).edit) is None:
             self.shell = _Shell(copied, self.effects, model.adapt)
@@ -98,7 +99,11 @@ class Tracer:
         batch = Batch(*tensors.tree_map_only(Tensor, _fresh, (example.args, example.kwargs)))
         try:
             shapes = _all_dynamic(self.shell, batch) if shapes is _ALL else shapes
-            with locks.tracing, exports.watching_conditions() as self._tests:
+            with (
+                locks.tracing,
+                exports.watching_layouts(self.layout_reads),
+                exports.watching_conditions() as self._tests,
+            ):
                 return exports.export(self.shell, batch.args, batch.kwargs, shapes)
         except AmpFxError:
             raise

@@ -89,7 +89,7 @@ def trace(
                 Batch(tuple(views.edited_arguments(copied if settings.rulebook.simulated else session, given))),
                 shapes or {},
             )
-        with exports.watching_gradients() as gradients, exports.watching_layouts() as layout_reads:
+        with exports.watching_gradients() as gradients:
             tracer = Tracer(mixed, copied, model)
             exported, origin = tracer.most_dynamic(example, shapes, decoding), session
             # Only this trace may have shown that the file needs no more than 16 bits of some frozen weights.
@@ -104,7 +104,7 @@ def trace(
         matter = Mode(0)
         if not for_onnx:  # whose arguments are named arrays, and whose one mode is inference
             matter = tracer.modes_that_matter(exported, gradients)
-            matter |= lookalikes.told_apart(exported, model, example, asks_about_layout=bool(layout_reads))
+            matter |= lookalikes.told_apart(exported, model, example, asks_about_layout=bool(tracer.layout_reads))
     exported.example_inputs = tensors.tree_map_only(Tensor, copies.blank, exported.example_inputs)
     names += [f"input_{place}" for place in range(len(names), len(example.args))]
     signature = modules.signature_of(tracer.shell.forward)

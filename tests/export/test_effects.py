@@ -128,6 +128,17 @@ def test_such_calls_are_taken_where_the_model_takes_one_path(form, tmp_path):
         assert_same(graph(pair), eager(model)(pair))
 
 
+def test_a_graph_that_makes_a_tensor_contiguous_serves_every_mode():
+    def forward(self, x):
+        asked = self.training, torch.is_grad_enabled()
+        return self.fc(x.contiguous()) * len(asked)
+
+    model, x = layer(forward), torch.randn(8, 8)
+    graph = amp_fx.to_graph(transform(model, x, capture=False))
+    with torch.no_grad():
+        assert_same(graph.train(not model.training)(x.T), eager(model)(x.T))
+
+
 @pytest.mark.parametrize("form", ["graph", "pt2"])
 def test_keywords_come_in_any_order_unless_that_matters(form, tmp_path):
     model, (a, b) = layer(lambda self, **given: self.fc(torch.cat([given["a"], given["b"]]))), torch.randn(2, 8, 8)
