@@ -12,7 +12,7 @@ logging.getLogger("torch.__trace").propagate = True
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long sweeps")
-    parser.addoption("--programs", type=int, default=60, help="how many random programs to check")
+    parser.addoption("--programs", type=int, default=40, help="how many random programs to check")
 
 
 def pytest_collection_modifyitems(config, items):

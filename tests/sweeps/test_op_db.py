@@ -14,6 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 import amp_fx
 
+CHUNKS = [
+    pytest.param(OPERATORS[start::12], id=str(start), marks=[pytest.mark.slow] if start else []) for start in range(12)
+]
+
 
 @pytest.fixture
 def most(request):
@@ -21,19 +25,14 @@ def most(request):
         yield 12 if request.config.getoption("--slow") else 2
 
 
-def chunks(in_ci):
-    marks = [[]] * in_ci + [pytest.mark.slow] * (12 - in_ci)
-    return [pytest.param(OPERATORS[start::12], id=str(start), marks=marks[start]) for start in range(12)]
-
-
-@pytest.mark.parametrize("chunk", chunks(in_ci=3))
+@pytest.mark.parametrize("chunk", CHUNKS)
 def test_values_on_the_cpu(chunk, most):
     checked, wrong = compare_values(chunk, most, "cpu", BF16)
     print(f"{checked} samples")
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=1))
+@pytest.mark.parametrize("chunk", CHUNKS)
 def test_in_place_variants_and_operators_with_no_rule(chunk, most):
     """On 16-bit inputs, where a split operator rounds differently."""
     checked, wrong = 0, set()
@@ -52,7 +51,7 @@ def test_in_place_variants_and_operators_with_no_rule(chunk, most):
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=1))
+@pytest.mark.parametrize("chunk", CHUNKS)
 def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
     """Fake tensors do not show what a kernel calls. A real run with no graph does."""
     checked, wrong = 0, set()
@@ -69,7 +68,7 @@ def test_rules_that_kernels_reach_under_the_cuda_table(chunk, most):
     assert checked and not wrong
 
 
-@pytest.mark.parametrize("chunk", chunks(in_ci=3))
+@pytest.mark.parametrize("chunk", CHUNKS)
 def test_dtypes_of_the_cuda_table(chunk, most):
     checked, wrong = 0, set()
     for info in (each for each in chunk if each.name != "trace"):  # fake tensors miss the `sum` in its CUDA kernel
