@@ -45,6 +45,7 @@ __all__ = [
 
 
 _C: Any = torch._C
+_is_cpp_fake: Callable[[Tensor], bool] = getattr(_C, "_is_fake_tensor", lambda tensor: False)
 
 
 def tensors_in(tree: object) -> list[Tensor]:
@@ -108,8 +109,16 @@ def version(tensor: Tensor) -> int:
 
 def has_plain_memory(tensor: Tensor) -> bool:
     """Whether `tensor` has real values, in one block of memory."""
-    is_special = has_own_dispatch(tensor) or is_fake(tensor) or tensor.is_meta or tensor.is_nested
-    return tensor.layout == torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
+    # A frozen module asks at each call, and these tests are slow.
+    is_bare = type(tensor) in (Tensor, torch.nn.Parameter) and not _may_be_fake(tensor)
+    if not is_bare and (has_own_dispatch(tensor) or is_fake(tensor) or torch.nn.parameter.is_lazy(tensor)):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+
+
+def _may_be_fake(tensor: Tensor) -> bool:
+    is_wrapper = torch._is_functional_tensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapper or _is_cpp_fake(tensor)
 
 
 def is_view(tensor: Tensor) -> bool:
