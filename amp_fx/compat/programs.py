@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import inspect
 import logging
 import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from amp_fx.compat import dispatcher, graphs, sizes, tensors
 from amp_fx.compat.dispatcher import Op
@@ -96,11 +97,13 @@ def forget_least_size(program: torch.export.ExportedProgram, size: sizes.Size) -
             node.shape_env.var_to_range[symbol] = wider
 
 
-def allow_inputs(program: torch.export.ExportedProgram, named: dict[str, object]) -> None:
+def allow_inputs(
+    program: torch.export.ExportedProgram, traced: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     """Drop the conditions that would refuse these arguments, for which the program has been found to hold."""
-    scope = {"L": named, "math": math, "torch": torch}
+    scope = {"L": inspect.signature(traced.forward).bind(*args, **kwargs).arguments, "math": math, "torch": torch}
     program._guards_code[:] = [condition for condition in program._guards_code if eval(condition, scope)]
-    leaves, found = tensors.tree_leaves(list(named.values())), dynamic_sizes(program).items()
+    leaves, found = tensors.tree_leaves((args, kwargs)), dynamic_sizes(program).items()
     given = {size: leaves[index].shape[dim] for size, ((index, dim), *_) in found if size.is_Symbol}
     if (env := _shape_env(program)) is not None:
         env.guards[:] = [guard for guard in env.guards if env.simplify(guard.expr).subs(given) != False]  # noqa: E712

@@ -108,10 +108,6 @@ class Decoding:
             tuple(values[: self._count]), dict(zip(self._names[self._count :], values[self._count :], strict=True))
         )
 
-    def by_name(self, batch: Batch) -> dict[str, object]:
-        """The arguments of such an example."""
-        return dict(zip(self._names, (*batch.args, *batch.kwargs.values()), strict=True))
-
     def with_cache(self, batch: Batch) -> Batch:
         """`batch` as the model takes it, with a cache in place of its pairs."""
         if self.name in batch.kwargs:

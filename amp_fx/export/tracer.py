@@ -79,12 +79,12 @@ class Tracer:
         for index, dim in tried:  # such as that of the mask, which covers both the cache and the new tokens
             programs.forget_least_size(exported, graphs.value_of(programs.user_inputs(exported)[index]).shape[dim])
         for lengths in ((0, new), (0, 1), (1, 1), (past + 1, 1)):
-            if not reference.agrees(exported, self._model, decoding.example(*lengths)):
+            if not reference.agrees(exported, self._model, step := decoding.example(*lengths)):
                 raise AmpFxError(
                     f"The model takes another path for {lengths[1]} tokens after a cache of {lengths[0]}, so one graph "
                     "cannot serve every step. Pass dynamic_shapes, and export the prompt and the steps one by one."
                 )
-            programs.allow_inputs(exported, decoding.by_name(decoding.example(*lengths)))
+            programs.allow_inputs(exported, self.shell, step.args, step.kwargs)
         return self._with_checks(exported, example, tried)
 
     def _with_checks(

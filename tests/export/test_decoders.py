@@ -167,6 +167,27 @@ def test_one_file_serves_the_prompt_and_every_step(build, suffix, tmp_path):
     assert max(map(relative_error, actual, expected)) < 5e-3
 
 
+class PassesOn(nn.Module):
+    def __init__(self, decoder):
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, input_ids, **kwargs):
+        return self.decoder(input_ids, **kwargs)
+
+
+@torch.no_grad()
+def test_a_cache_that_goes_through_kwargs(tmp_path):
+    """As under a name that transformers has deprecated."""
+    model = PassesOn(llama()).eval()
+    cache = eager(model)(PROMPT)[CACHE]
+    example = {"input_ids": PROMPT, CACHE: cache}
+    path = amp_fx.export(amp_fx.transform(model, "cpu"), tmp_path / "m.pt2", example_kwargs=example)
+    step, pairs = torch.export.load(path).module(), tuple((each.keys, each.values) for each in cache.layers)
+    token = PROMPT[:, :1]
+    assert_same(step(input_ids=token, **{CACHE: pairs})["logits"], eager(model)(token, **{CACHE: cache}).logits)
+
+
 @torch.no_grad()
 def test_an_empty_cache_is_an_example_too():
     model = gpt2()
