@@ -212,7 +212,12 @@ def export(
 ) -> ExportedProgram:
     """`torch.export.export`, with less effect on other threads. Buffers that are assigned to are left to the caller."""
     with _same_onednn.applied(), _no_buffer_hook.applied():
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    # Its conditions would look for arguments in `**kwargs`, whereas the program's module names each one.
+    for name, parameter in inspect.signature(module.forward).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            program._guards_code[:] = [code.replace(f"L[{name!r}][", "L[") for code in program._guards_code]
+    return program
 
 
 @patch("torch.export._trace:_ignore_backend_decomps|")

@@ -101,7 +101,8 @@ def allow_inputs(
     program: torch.export.ExportedProgram, traced: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> None:
     """Drop the conditions that would refuse these arguments, for which the program has been found to hold."""
-    scope = {"L": inspect.signature(traced.forward).bind(*args, **kwargs).arguments, "math": math, "torch": torch}
+    named = inspect.signature(traced.forward).bind(*args, **kwargs).arguments | kwargs
+    scope = {"L": named, "math": math, "torch": torch}
     program._guards_code[:] = [condition for condition in program._guards_code if eval(condition, scope)]
     leaves, found = tensors.tree_leaves((args, kwargs)), dynamic_sizes(program).items()
     given = {size: leaves[index].shape[dim] for size, ((index, dim), *_) in found if size.is_Symbol}
@@ -109,10 +110,9 @@ def allow_inputs(
         env.guards[:] = [guard for guard in env.guards if env.simplify(guard.expr).subs(given) != False]  # noqa: E712
 
 
-def add_conditions(program: torch.export.ExportedProgram, conditions: Iterable[str], keywords: str | None) -> None:
-    """Add to the checks of a file. Those on the model's `**keywords` are respelt, since its module names each."""
-    own = (code.replace(f"L[{keywords!r}][", "L[") if keywords else code for code in program._guards_code)
-    program._guards_code[:] = [*own, *conditions]
+def add_conditions(program: torch.export.ExportedProgram, conditions: Iterable[str]) -> None:
+    """Add to the checks of a file."""
+    program._guards_code.extend(conditions)
 
 
 def other_conditions(program: torch.export.ExportedProgram) -> list[str]:

@@ -34,9 +34,7 @@ def write_pt2(trace: Trace, path: Path) -> None:
         )
     if trace.gradients.lost:  # the file would give other gradients than the model does
         programs.detach_outputs(program)
-    parameters = trace.signature.parameters.values() if trace.signature else ()
-    keywords = next((found.name for found in parameters if found.kind is found.VAR_KEYWORD), None)
-    programs.add_conditions(program, lookalikes.conditions(program, trace.modes), keywords)
+    programs.add_conditions(program, lookalikes.conditions(program, trace.modes))
     programs.require_dtypes(program)
     programs.require_uncast(program, modes.uncast_dtype(program.graph_module, trace.settings))
     programs.drop_fixed_outputs(program, str)

@@ -176,16 +176,21 @@ class PassesOn(nn.Module):
         return self.decoder(input_ids, **kwargs)
 
 
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 @torch.no_grad()
-def test_a_cache_that_goes_through_kwargs(tmp_path):
+def test_a_cache_that_goes_through_kwargs(suffix, tmp_path):
     """As under a name that transformers has deprecated."""
-    model = PassesOn(llama()).eval()
-    cache = eager(model)(PROMPT)[CACHE]
-    example = {"input_ids": PROMPT, CACHE: cache}
-    path = amp_fx.export(amp_fx.transform(model, "cpu"), tmp_path / "m.pt2", example_kwargs=example)
-    step, pairs = torch.export.load(path).module(), tuple((each.keys, each.values) for each in cache.layers)
-    token = PROMPT[:, :1]
-    assert_same(step(input_ids=token, **{CACHE: pairs})["logits"], eager(model)(token, **{CACHE: cache}).logits)
+    model, token = PassesOn(llama()).eval(), PROMPT[:, :1]
+    cache = eager(model, FP16)(PROMPT)[CACHE]
+    example, pair = {"input_ids": PROMPT, CACHE: cache}, (cache.layers[0].keys, cache.layers[0].values)
+    path = amp_fx.export(amp_fx.transform(model, "cpu", FP16), tmp_path / f"m.{suffix}", example_kwargs=example)
+    expected = eager(model, FP16)(token, **{CACHE: cache}).logits
+    if suffix == "pt2":
+        assert_same(torch.export.load(path).module()(input_ids=token, **{CACHE: (pair,)})["logits"], expected)
+    else:
+        session = onnxruntime.InferenceSession(path)
+        feed = {each.name: value.numpy() for each, value in zip(session.get_inputs(), (token, *pair), strict=True)}
+        assert relative_error(torch.from_numpy(session.run(["logits"], feed)[0]), expected) < 5e-3
 
 
 @torch.no_grad()
