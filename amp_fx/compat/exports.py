@@ -211,13 +211,27 @@ def export(
     module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], shapes: Any
 ) -> ExportedProgram:
     """`torch.export.export`, with less effect on other threads. Buffers that are assigned to are left to the caller."""
-    with _same_onednn.applied(), _no_buffer_hook.applied():
+    parameters = inspect.signature(module.forward).parameters.values()
+    rest = next((found.name for found in parameters if found.kind is found.VAR_KEYWORD), None)
+    with _same_onednn.applied(), _no_buffer_hook.applied(), _keywords_once.applied(None if rest in kwargs else rest):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     # Its conditions would look for arguments in `**kwargs`, whereas the program's module names each one.
-    for name, parameter in inspect.signature(module.forward).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            program._guards_code[:] = [code.replace(f"L[{name!r}][", "L[") for code in program._guards_code]
+    program._guards_code[:] = [code.replace(f"L[{rest!r}][", "L[") for code in program._guards_code]
     return program
+
+
+@patch("torch.export._trace:make_constraints")
+def _keywords_once(original: Callable[..., object], rest: str | None) -> object:
+    """Older versions list what `**rest` takes both there and by name, and then find no shapes for it."""
+
+    def constrain(mode: object, graph: object, named: dict[str, object], shapes: Any, lifted: int) -> object:
+        if rest in named and isinstance(shapes, dict) and rest in shapes:
+            given = shapes | shapes[rest]
+            named = {name: value for name, value in named.items() if name != rest}
+            shapes = {name: given[name] for name in named}
+        return original(mode, graph, named, shapes, lifted)
+
+    return constrain
 
 
 @patch("torch.export._trace:_ignore_backend_decomps|")
